@@ -1,0 +1,1 @@
+"""What producers and workers share: requests, results, settings and the store. Private."""

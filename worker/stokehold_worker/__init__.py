@@ -1,0 +1,1 @@
+"""Runs engines and feeds them from the queue. Private."""

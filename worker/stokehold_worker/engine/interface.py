@@ -1,0 +1,94 @@
+"""What the worker needs of an engine.
+
+Coroutines run on the engine's own loop, and cancelling one aborts its work. Each raises
+InvalidRequest for bad input and EngineDead when the engine is gone; any other exception
+fails that one request as an engine error.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest
+from stokehold_core.results import Choice, Logprob, Usage
+from stokehold_core.status import DEFAULT_TENANT, EngineInfo
+
+# A streamed piece of one choice: those fields of `Choice` that it sets, as strict JSON values.
+Delta = dict[str, Any]
+
+
+class StartFailure(Exception):
+    """The engine did not start. `fatal` when another try cannot help."""
+
+    def __init__(self, cause: str, *, fatal: bool) -> None:
+        super().__init__(cause)
+        self.fatal = fatal
+
+
+class EngineDead(Exception):
+    """The engine is gone. This says nothing against the request that met it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What the worker, and never the request, decides."""
+
+    id: str  # unique to this request in this attempt
+    priority: int = 0  # 0 (first) to 9
+    tenant: str = DEFAULT_TENANT
+    trace: dict[str, str] | None = None  # W3C trace context headers
+
+
+@dataclass(slots=True)
+class Generation:
+    choices: list[Choice]
+    usage: Usage
+    prompt_logprobs: list[Logprob] | None = None
+    truncated: bool = False
+
+
+@dataclass(slots=True)
+class Embeddings:
+    """One row for each input. A refused input is in `errors`, and its row holds no meaning."""
+
+    vectors: NDArray[np.float32]
+    prompt_tokens: list[int]
+    errors: dict[int, str] = field(default_factory=dict)
+    truncated: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Pooling:
+    task: str
+    data: Any  # as `PoolResult` describes
+    usage: Usage
+    truncated: bool = False
+
+
+class Engine(Protocol):
+    info: EngineInfo
+
+    async def generate(
+        self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None = None
+    ) -> Generation:
+        """With `on_delta`, also report each piece as it comes. The pieces add up to the result."""
+
+    async def embed(self, request: EmbedRequest, context: Context) -> Embeddings: ...
+
+    async def pool(self, request: PoolRequest, context: Context) -> Pooling: ...
+
+    def death(self) -> str | None:
+        """Why the engine is dead, or None while it lives. Safe on any thread."""
+
+    def progress(self) -> int:
+        """A count that rises with every step of work. Safe on any thread."""
+
+    async def sleep(self) -> None:
+        """Give the GPU's memory back. Raises NotImplementedError where the engine cannot."""
+
+    async def wake(self) -> None: ...
+
+    async def close(self) -> None: ...
