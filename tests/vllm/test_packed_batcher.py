@@ -1,0 +1,138 @@
+"""How texts become batches. The device here answers each text with its first id and its length."""
+
+import asyncio
+from array import array
+from collections import deque
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stokehold_worker.engine.vllm.packed.batcher import MAX_TEXTS, Batcher, Pace
+
+
+class Device:
+    def __init__(self, seconds_per_token=0.0):
+        self.batches = []  # the first id of each text
+        self.sizes = []
+        self.most_queued = 0
+        self.may_finish = asyncio.Event()
+        self.may_finish.set()
+        self.is_awaited = asyncio.Event()
+        self._queued = deque()
+        self._seconds_per_token = seconds_per_token
+
+    async def step(self, ids, lengths, collect):
+        if ids:
+            ids, lengths = np.frombuffer(ids, np.int32), np.frombuffer(lengths, np.int32)
+            assert len(ids) == lengths.sum()
+            firsts = ids[lengths.cumsum() - lengths]
+            self.batches.append(firsts.tolist())
+            self.sizes.append(len(ids))
+            vectors = np.stack([firsts, lengths], 1).astype(np.float32)
+            self._queued.append((vectors.tobytes(), len(ids) * self._seconds_per_token))
+            self.most_queued = max(self.most_queued, len(self._queued))
+        if not collect:
+            return b"", 0.0
+        self.is_awaited.set()
+        await self.may_finish.wait()
+        return self._queued.popleft()
+
+
+def batcher_on(device, tokens, depth=1, max_tokens=None):
+    return Batcher(device.step, 2, Pace(depth, 0.03, tokens, max_tokens or tokens))
+
+
+def submit(batcher, texts, priority=0):
+    """`texts` maps an id to how often the text repeats it."""
+    ids = array("i", [id for id, length in texts.items() for _ in range(length)]).tobytes()
+    return asyncio.create_task(batcher.run(ids, list(texts.values()), priority))
+
+
+async def held_up(device, batcher, texts, priority=0):
+    device.may_finish.clear()
+    task = submit(batcher, texts, priority)
+    await device.is_awaited.wait()
+    return task
+
+
+async def test_an_idle_device_runs_one_text_with_no_timer(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio.get_running_loop(), "call_at", None)
+        vectors = await submit(batcher_on(Device(), 100), {7: 3})
+    assert vectors.tolist() == [[7, 3]]
+
+
+async def test_requests_that_arrive_during_a_batch_share_the_next():
+    batcher = batcher_on(device := Device(), 100)
+    tasks = [await held_up(device, batcher, {1: 5}), submit(batcher, {2: 5}), submit(batcher, {3: 5, 4: 5})]
+    device.may_finish.set()
+    await asyncio.gather(*tasks)
+    assert device.batches == [[1], [2, 3, 4]]
+
+
+async def test_batches_are_cut_by_tokens_and_a_longer_text_runs_alone():
+    await submit(batcher_on(device := Device(), 10), {1: 4, 2: 6, 3: 1, 4: 25, 5: 9, 6: 2})
+    assert device.batches == [[1, 2], [3], [4], [5], [6]]
+
+
+async def test_a_batch_of_tiny_texts_is_capped_in_texts():
+    await submit(batcher_on(device := Device(), 10**6), dict.fromkeys(range(MAX_TEXTS + 1), 1))
+    assert device.sizes == [MAX_TEXTS, 1]
+
+
+async def test_an_urgent_text_waits_only_for_the_batches_on_the_device():
+    batcher = batcher_on(device := Device(), 10, depth=3)
+    bulk = await held_up(device, batcher, dict.fromkeys(range(20), 5), priority=9)
+    urgent = submit(batcher, {99: 5})
+    device.may_finish.set()
+    await asyncio.gather(bulk, urgent)
+    assert device.batches[:4] == [[0, 1], [2, 3], [4, 5], [99, 6]]
+    assert device.most_queued == 3
+
+
+async def test_cancelled_texts_never_reach_the_device():
+    batcher = batcher_on(device := Device(), 10)
+    begun = await held_up(device, batcher, {1: 10, 2: 10})
+    waiting, kept = submit(batcher, {3: 5}), submit(batcher, {4: 5})
+    await asyncio.sleep(0)
+    begun.cancel()
+    waiting.cancel()
+    device.may_finish.set()
+    assert (await kept).tolist() == [[4, 5]]
+    assert device.batches == [[1], [4]]
+
+
+@pytest.mark.parametrize(("seconds_per_token", "settled"), [(1e-3, 16), (1e-4, 256), (1e-9, 1024)])
+async def test_batches_grow_to_what_the_device_does_in_the_time_allowed(seconds_per_token, settled):
+    batcher = batcher_on(device := Device(seconds_per_token), 16, max_tokens=1024)
+    await submit(batcher, dict.fromkeys(range(1000), 8))
+    assert max(device.sizes) == device.sizes[2] == settled
+
+
+async def test_a_failure_ends_running_waiting_and_later_work():
+    batcher = batcher_on(device := Device(), 10)
+    tasks = [await held_up(device, batcher, {1: 10}), submit(batcher, {2: 10})]
+    await asyncio.sleep(0)
+    batcher.fail(error := RuntimeError("gone"))
+    assert await asyncio.gather(*tasks, submit(batcher, {3: 1}), return_exceptions=True) == [error] * 3
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    requests=st.lists(st.tuples(st.lists(st.integers(1, 30), max_size=12), st.integers(0, 9)), max_size=8),
+    tokens=st.integers(1, 80),
+    depth=st.integers(1, 3),
+)
+def test_every_text_gets_its_own_vector(requests, tokens, depth):
+    async def run():
+        batcher, tasks, expected = batcher_on(Device(), tokens, depth), [], []
+        for number, (lengths, priority) in enumerate(requests):
+            texts = dict(enumerate(lengths, 100 * number))
+            tasks.append(submit(batcher, texts, priority))
+            expected.append([list(text) for text in texts.items()])
+            await asyncio.sleep(0)
+        assert [vectors.tolist() for vectors in await asyncio.gather(*tasks)] == expected
+
+    asyncio.run(run())
