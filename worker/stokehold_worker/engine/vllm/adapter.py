@@ -1,0 +1,185 @@
+"""The engine interface over one vLLM engine, which runs in a child process."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest
+from stokehold_core.settings.model import ModelSettings
+from stokehold_core.status import EngineInfo
+from stokehold_worker.engine.interface import (
+    Context,
+    Delta,
+    Embeddings,
+    EngineDead,
+    Generation,
+    Pooling,
+    StartFailure,
+)
+from stokehold_worker.engine.vllm import environment, failures
+from stokehold_worker.engine.vllm.error_log import ErrorLog
+from stokehold_worker.engine.vllm.source import Source, locate
+
+if TYPE_CHECKING:
+    from stokehold_worker.engine.vllm.generation import Generator
+    from stokehold_worker.engine.vllm.packed import PackedEmbedder
+    from stokehold_worker.engine.vllm.pooling import Pooler
+
+# Python's default of a few hundred has it collect many times in each engine step.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+
+
+class VllmEngine:
+    info: EngineInfo
+
+    def __init__(self, model: ModelSettings) -> None:
+        self._model = model
+        self._resources = AsyncExitStack()
+        self._errors = self._resources.enter_context(ErrorLog())
+        self._llm: Any = None
+        self._generator: Generator | None = None
+        self._pooler: Pooler | None = None
+        self._packed: PackedEmbedder | None = None
+        self._blame = _Blame(self.death)
+        self._steps = 0
+
+    @classmethod
+    async def start(cls, model: ModelSettings) -> Self:
+        source = locate(model)
+        environment.before_import(model, source)
+        engine = cls(model)
+        try:
+            with engine._errors.installed():
+                await engine._load(source)
+            await engine._warm_up()
+        except BaseException as error:
+            reported = engine._errors.first()
+            await engine.close()
+            if isinstance(error, StartFailure) or not isinstance(error, Exception):
+                raise
+            raise failures.explain(error, reported) from error
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        return engine
+
+    async def _load(self, source: Source) -> None:
+        from stokehold_worker.engine.vllm import packed
+        from stokehold_worker.engine.vllm.generation import Generator
+        from stokehold_worker.engine.vllm.pooling import Pooler
+        from stokehold_worker.engine.vllm.serving import serve
+
+        serving = await self._resources.enter_async_context(serve(self._model, source))
+        self._llm = serving.llm
+        self._count_steps()
+        batch = self._llm.vllm_config.scheduler_config.max_num_seqs
+        if "generate" in serving.tasks:
+            self._generator = Generator(serving)
+            # A few requests end in each step, and their successors must already wait in the engine.
+            slots, kinds, dimensions = batch + max(4, batch // 8), ["generate"], None
+        else:
+            self._pooler = Pooler(serving)
+            # The whole batch ends in each step.
+            slots, kinds, dimensions = 2 * batch, ["pool"], await self._pooler.warm_up()
+            if self._pooler.embeds:
+                kinds.insert(0, "embed")
+                self._packed = await packed.attach(self._llm, self._model, self._ordinary_embed)
+        if self._packed:
+            self._resources.push_async_callback(self._packed.close)
+        self.info = EngineInfo(
+            slots=self._packed.slots if self._packed else slots,
+            kinds=kinds,
+            revision=source.revision,
+            max_model_len=self._llm.model_config.max_model_len,
+            dimensions=dimensions,
+            packed=self._packed is not None,
+        )
+
+    def _count_steps(self) -> None:
+        # An unstreamed request yields nothing until it ends, and vLLM's statistics may be switched off.
+        receive = self._llm.engine_core.get_output_async
+
+        async def receive_and_count() -> Any:
+            outputs = await receive()
+            self._steps += 1
+            return outputs
+
+        self._llm.engine_core.get_output_async = receive_and_count
+
+    async def _warm_up(self) -> None:
+        if self._generator:
+            await self._generator.warm_up()
+        if self._model.share and self._llm.model_config.enable_sleep_mode:
+            # The first sleep pins host memory and takes many times longer than the later ones.
+            await self.sleep()
+            await self.wake()
+
+    async def generate(
+        self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None = None
+    ) -> Generation:
+        if self._generator is None:
+            raise self._wrong_kind("generate")
+        with self._blame:
+            return await self._generator.generate(request, context, on_delta)
+
+    async def embed(self, request: EmbedRequest, context: Context) -> Embeddings:
+        if self._packed is None or not self._packed.covers(request):
+            return await self._ordinary_embed(request, context)
+        with self._blame:
+            return await self._packed.embed(request, context)
+
+    async def _ordinary_embed(self, request: EmbedRequest, context: Context) -> Embeddings:
+        if self._pooler is None or not self._pooler.embeds:
+            raise self._wrong_kind("embed")
+        with self._blame:
+            return await self._pooler.embed(request, context)
+
+    async def pool(self, request: PoolRequest, context: Context) -> Pooling:
+        if self._pooler is None:
+            raise self._wrong_kind("pool")
+        with self._blame:
+            return await self._pooler.pool(request, context)
+
+    def _wrong_kind(self, kind: str) -> InvalidRequest:
+        served = " and ".join(self.info.kinds)
+        return InvalidRequest(f"model {self._model.name!r} cannot {kind}: it serves {served} jobs")
+
+    def death(self) -> str | None:
+        if self._llm is not None and not self._llm.errored:
+            return None
+        return self._errors.first() or "vLLM's engine process ended"
+
+    def progress(self) -> int:
+        return self._steps + (self._packed.progress() if self._packed else 0)
+
+    async def sleep(self) -> None:
+        if not self._llm.model_config.enable_sleep_mode:
+            raise NotImplementedError("vLLM's sleep mode is off, or this platform has none")
+        with self._blame:
+            await self._llm.sleep(level=1)
+
+    async def wake(self) -> None:
+        if self._llm.model_config.enable_sleep_mode:
+            with self._blame:
+                await self._llm.wake_up()
+
+    async def close(self) -> None:
+        self._llm = None
+        await self._resources.aclose()
+
+
+class _Blame:
+    """A dying engine raises all sorts of errors. None of them may count against the request that met it."""
+
+    def __init__(self, death: Callable[[], str | None]) -> None:
+        self._death = death
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, Exception) and (cause := self._death()):
+            raise EngineDead(cause) from error

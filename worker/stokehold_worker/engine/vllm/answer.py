@@ -1,0 +1,137 @@
+"""Adds the pieces of a generation up to its result, so that a stream and its result cannot disagree."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stokehold_core.results import Choice, Logprob, Usage
+from stokehold_worker.engine.interface import Delta, Generation
+
+_LOWEST_LOGPROB = -9999.0
+
+
+@dataclass(slots=True)
+class _Draft:
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    tool_calls: dict[int, dict[str, Any]] = field(default_factory=dict)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+class Answer:
+    def __init__(self, choices: int, on_delta: Callable[[Delta], None] | None) -> None:
+        self._drafts = [_Draft() for _ in range(choices)]
+        self._on_delta = on_delta
+        self._first: Any = None
+        self._completion_tokens = 0
+        self.echo = ""
+        self.alternatives: int | None = None  # logprobs beside each chosen token's
+        self.prompt_alternatives: int | None = None
+
+    def record(self, output: Any, *, with_text: bool) -> None:
+        """Takes one of the engine's outputs. Without `with_text`, a parser adds the text later."""
+        if self._first is None:
+            self._first = output
+            for index in range(len(self._drafts)) if self.echo else ():
+                self.add({"index": index, "text": self.echo})
+        for piece in output.outputs:
+            self._completion_tokens += len(piece.token_ids)
+            delta: Delta = {"index": piece.index}
+            if piece.logprobs:
+                delta["logprobs"] = logprobs(piece.token_ids, piece.logprobs, self.alternatives)
+            if with_text and piece.text:
+                delta["text"] = piece.text
+            if piece.finish_reason:
+                if piece.finish_reason in ("error", "abort"):
+                    raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
+                if with_text:
+                    delta["finish_reason"] = piece.finish_reason
+                    if piece.stop_reason is not None:
+                        delta["stop_reason"] = piece.stop_reason
+            if len(delta) > 1:
+                self.add(delta)
+
+    def add_parsed(self, choice: dict[str, Any]) -> None:
+        """Takes a choice of a chat response, or of one of its chunks."""
+        message = choice.get("delta") or choice.get("message") or {}
+        calls = [{"index": index} | call for index, call in enumerate(message.get("tool_calls") or ())]
+        delta = {"text": message.get("content"), "reasoning": message.get("reasoning"), "tool_calls": calls}
+        delta |= {key: choice.get(key) for key in ("finish_reason", "stop_reason")}
+        if delta := {key: value for key, value in delta.items() if value or value == 0}:
+            self.add({"index": choice["index"]} | delta)
+
+    def add(self, delta: Delta) -> None:
+        draft = self._drafts[delta["index"]]
+        if "text" in delta:
+            draft.text.append(delta["text"])
+        if len(delta) > 2 or "text" not in delta:
+            _add_rest(draft, delta)
+        if self._on_delta:
+            self._on_delta(delta)
+
+    def result(self, truncated: bool) -> Generation:
+        first = self._first
+        choices = [
+            Choice(
+                index=index,
+                text="".join(draft.text),
+                finish_reason=draft.finish_reason,
+                stop_reason=draft.stop_reason,
+                reasoning="".join(draft.reasoning) or None,
+                tool_calls=list(draft.tool_calls.values()) or None,
+                logprobs=None if self.alternatives is None else _records(draft.logprobs),
+            )
+            for index, draft in enumerate(self._drafts)
+        ]
+        usage = Usage(
+            prompt_tokens=len(first.prompt_token_ids),
+            completion_tokens=self._completion_tokens,
+            cached_tokens=first.num_cached_tokens or 0,
+        )
+        return Generation(choices, usage, None, truncated)
+
+    def prompt_logprobs(self, decode: Callable[[list[int]], str]) -> list[Logprob] | None:
+        if self.prompt_alternatives is None:
+            return None
+        ids, steps = self._first.prompt_token_ids, self._first.prompt_logprobs
+        rest = logprobs(ids[1:], steps[1:], self.prompt_alternatives)
+        return [Logprob(token=decode(ids[:1]), logprob=None), *_records(rest)]
+
+
+def _add_rest(draft: _Draft, delta: Delta) -> None:
+    draft.logprobs += delta.get("logprobs", ())
+    draft.reasoning += [delta["reasoning"]] if "reasoning" in delta else []
+    draft.finish_reason = delta.get("finish_reason", draft.finish_reason)
+    draft.stop_reason = delta.get("stop_reason", draft.stop_reason)
+    for piece in delta.get("tool_calls", ()):
+        empty = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
+        call = draft.tool_calls.setdefault(piece["index"], empty)
+        call["id"] = call["id"] or piece.get("id")
+        for key in ("name", "arguments"):
+            call["function"][key] += (piece.get("function") or {}).get(key) or ""
+
+
+def logprobs(
+    ids: Sequence[int], steps: Sequence[Mapping[int, Any]], alternatives: int | None
+) -> list[dict[str, Any]]:
+    """Each token with its likeliest alternatives, best first, as strict JSON values."""
+    entries = []
+    for chosen, step in zip(ids, steps, strict=True):
+        ranked = sorted(step.items(), key=lambda item: item[1].rank or 0)[: alternatives or 0]
+        entries.append(_entry(chosen, step[chosen]) | {"top": [_entry(*item) for item in ranked]})
+    return entries
+
+
+def _entry(token_id: int, found: Any) -> dict[str, Any]:
+    value = found.logprob
+    token = f"token_id:{token_id}" if found.decoded_token is None else found.decoded_token
+    return {
+        "token": token,
+        "logprob": min(max(value, _LOWEST_LOGPROB), -_LOWEST_LOGPROB) if value == value else None,
+    }
+
+
+def _records(entries: list[dict[str, Any]]) -> list[Logprob]:
+    return [Logprob.model_validate(entry) for entry in entries]

@@ -1,0 +1,95 @@
+"""One request's line to the engine, on which the worker sets what the request may not."""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pydantic
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import Params
+from stokehold_core.status import DEFAULT_TENANT
+from stokehold_core.validation import describe, unknown
+from stokehold_worker.engine.interface import Context
+from stokehold_worker.engine.vllm import versions
+from stokehold_worker.engine.vllm.serving import Serving
+
+# No `extra` may set these, whatever the operator lists. They belong to the worker, carry the input
+# past its checks, have the engine connect elsewhere, or change the form of the answer.
+_RESERVED = frozenset({
+    "cache_salt", "model", "priority", "request_id", "session_id",
+    "data", "documents", "input", "messages", "prompt", "prompt_embeds", "queries",
+    "ec_transfer_params", "kv_transfer_params",
+    "embed_dtype", "encoding_format", "endianness", "stream_options", "task", "use_beam_search",
+})  # fmt: skip
+
+
+class Call:
+    """Stands in for the engine before vLLM's serving handlers, which reach it in no other way."""
+
+    def __init__(self, serving: Serving, params: Params, context: Context) -> None:
+        self.serving = serving
+        self.context = context
+        self.salt = None
+        if context.tenant != DEFAULT_TENANT:  # or cache hits would tell a tenant what another has asked
+            self.salt = hashlib.sha256(context.tenant.encode()).hexdigest()
+        self.submitted = False
+        self._params = params
+        self._options = {"priority": context.priority, "trace_headers": context.trace}
+        if params.lora:
+            adapters = serving.handlers.openai_serving_models.lora_requests
+            if params.lora not in adapters:
+                listed = ", ".join(adapters) or "none"
+                raise InvalidRequest(f"{unknown('lora', params.lora, adapters)} (this model has: {listed})")
+            self._options["lora_request"] = adapters[params.lora]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.serving.llm, name)
+
+    def through(self, handler: Any) -> Any:
+        """A copy of a serving handler that sends its work through this call."""
+        handler = copy.copy(handler)
+        handler.engine_client = self
+        return handler
+
+    def body(self, protocol: Any, fields: dict[str, Any]) -> Any:
+        """vLLM's own request object, which checks what only vLLM knows."""
+        for key in self._params.extra or ():
+            if key in _RESERVED or key in type(self._params).model_fields or key in self._params.synonyms:
+                raise InvalidRequest(f"extra cannot set {key!r}")
+            if key not in self.serving.model.allow_extra:
+                raise InvalidRequest(f"extra holds {key!r:.100}, which is not in the model's allow_extra")
+            if key not in protocol.model_fields:
+                raise InvalidRequest(f"extra: {unknown('vLLM option', key, protocol.model_fields)}")
+        owned = {"request_id": self.context.id, "cache_salt": self.salt}
+        return protocol(**fields, **(self._params.extra or {}), **owned)
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        self.submitted = True
+        return given | self._options
+
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        """Until the engine has the request, vLLM is only reading it, and raises errors of any type."""
+        try:
+            yield
+        except InvalidRequest:
+            raise
+        except Exception as error:
+            cause = error.__cause__ if not str(error) and error.__cause__ else error  # vLLM's bare wrapper
+            if isinstance(cause, pydantic.ValidationError):
+                raise InvalidRequest(describe(cause)) from None
+            if isinstance(cause, versions.BAD_INPUT):
+                raise InvalidRequest(f"{cause!s:.1000}") from error
+            if not self.submitted and not isinstance(cause, MemoryError):
+                raise InvalidRequest(f"vLLM cannot read this input: {cause!r:.1000}") from error
+            raise cause from None
+
+
+def accepted(response: Any) -> Any:
+    """Handlers return some of their refusals, rather than raise them."""
+    if error := getattr(response, "error", None):
+        raise InvalidRequest(error.message) if error.code < 500 else RuntimeError(error.message)
+    return response

@@ -1,0 +1,45 @@
+"""Defaults for vLLM's environment variables. A value that the operator sets always wins."""
+
+import os
+from importlib.metadata import EntryPoint, entry_points
+
+from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.vllm.source import Source
+
+_EVERYWHERE = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork of a process with threads can hang
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+    "NO_ALBUMENTATIONS_UPDATE": "1",  # TerraTorch would look for a newer release on import
+}
+_ON_CPU = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine's process runs the model itself
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine on the machine takes the same cores
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def before_import(model: ModelSettings, source: Source) -> None:
+    os.environ.update(model.env)
+    _default(_EVERYWHERE)
+    # vLLM loads every installed plugin in each of its processes, and TerraTorch's take many seconds.
+    plugins = [point.name for point in _installed_plugins()]
+    others = [name for name in plugins if not name.startswith("terratorch")]
+    if others != plugins and "terratorch" not in f"{source.config} {model.engine}".lower():
+        _default({"VLLM_PLUGINS": ",".join(others)})
+
+
+def on_cpu() -> None:
+    _default(_ON_CPU)
+
+
+def _installed_plugins() -> list[EntryPoint]:
+    points = entry_points()
+    # vLLM loads endpoint plugins only when they are named, and a worker has no use for them.
+    groups = [group for group in points.groups if group.startswith("vllm.") and "endpoint" not in group]
+    return [point for group in groups for point in points.select(group=group)]
+
+
+def _default(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)

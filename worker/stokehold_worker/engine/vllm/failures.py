@@ -1,0 +1,83 @@
+"""Why a start failed, and whether another try can help."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+
+import pydantic
+import pynvml
+
+from stokehold_core import validation
+from stokehold_worker.engine.interface import StartFailure
+
+_PASSING = re.compile(
+    r"address already in use|EADDRINUSE|Free memory on device|Available memory on node|memory profiling"
+    r"|busy or unavailable|No space left|Connect(ion)?\w*Error|ReadError|Timeout|timed out|couldn't connect"
+    r"|RemoteProtocolError|LocalEntryNotFound|IncompleteSnapshot|Server error|Too Many Requests",
+    re.IGNORECASE,
+)
+_TOO_BIG = re.compile(
+    r"out of memory|OutOfMemory|No available memory for the cache|KV cache is needed|Cannot auto-fit",
+    re.IGNORECASE,
+)
+_LASTING = re.compile(
+    r"^(Value|Type|Key|Attribute|Validation|NotImplemented|FileNotFound|Import|ModuleNotFound|Safetensor"
+    r"|VLLMValidation|LoRAAdapterNotFound)Error|Cannot find any model weights|does not appear to have"
+)
+_BUSY_SHARE = 0.05  # of a card's memory: above an idle driver or a sleeping engine
+_RELEASE_SECONDS = 5  # for our own dead processes to give their memory back
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception and the one at the root of it."""
+    *wrappers, root = causes(error)
+    return " <- ".join(map(_line, [*wrappers[:1], root]))
+
+
+def _line(error: BaseException) -> str:
+    text = validation.describe(error) if isinstance(error, pydantic.ValidationError) else str(error)
+    return f"{type(error).__name__}: {' '.join(text.split())[:700]}"
+
+
+def explain(error: Exception, reported: str | None) -> StartFailure:
+    """`reported` is what a child process logged, in which case `error` is only vLLM's wrapper."""
+    cause = reported or describe(error)
+    if "Failed to infer device type" in cause and not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return StartFailure("this build of vLLM needs a GPU, and the worker has none", fatal=True)
+    if _PASSING.search(cause):
+        return StartFailure(cause, fatal=False)
+    if _TOO_BIG.search(cause):
+        if _others_hold_our_cards():
+            return StartFailure(f"another process holds the GPU's memory: {cause}", fatal=False)
+        return StartFailure(f"the model does not fit: {cause}", fatal=True)
+    return StartFailure(cause, fatal=bool(_LASTING.search(cause)))
+
+
+def _others_hold_our_cards() -> bool:
+    cards = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    try:
+        while any(_used_share(card) > _BUSY_SHARE for card in cards):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.25)
+    except pynvml.NVMLError:
+        return True  # unknown, and trying again is the cheaper mistake
+    return False
+
+
+def _used_share(card: str) -> float:
+    pynvml.nvmlInit()
+    if card.isdigit():
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(card))
+    else:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(card)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return float(memory.used / memory.total)

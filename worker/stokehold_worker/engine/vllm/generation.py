@@ -1,0 +1,185 @@
+"""Generate jobs.
+
+vLLM's serving layer prepares a conversation, and parses the answer when tools or reasoning are
+in play. In every other case we read the engine's outputs ourselves, which spares each token a
+response model and its JSON.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import GenerateParams
+from stokehold_core.requests import GenerateRequest
+from stokehold_worker.engine.interface import Context, Delta, Generation
+from stokehold_worker.engine.vllm.answer import Answer
+from stokehold_worker.engine.vllm.call import Call, accepted
+from stokehold_worker.engine.vllm.sampling import check_sampling, sampling_fields
+from stokehold_worker.engine.vllm.serving import Serving
+
+
+class Generator:
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+
+    async def warm_up(self) -> None:
+        request = GenerateRequest.parse("Hello" if self._serving.tokens.tokenizer else [0], {"max_tokens": 2})
+        await self.generate(request, Context("warm-up"), None)
+
+    async def generate(
+        self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None
+    ) -> Generation:
+        call = _GenerateCall(self._serving, request, context, on_delta)
+        try:
+            with call.refusals():
+                truncated = await (
+                    call.chat(request.input) if request.is_chat else call.complete(request.input)
+                )
+        finally:
+            await call.hang_up()
+        generation = call.answer.result(truncated)
+        generation.prompt_logprobs = call.answer.prompt_logprobs(call.decode)
+        return generation
+
+
+class _GenerateCall(Call):
+    def __init__(
+        self,
+        serving: Serving,
+        request: GenerateRequest,
+        context: Context,
+        on_delta: Callable[[Delta], None] | None,
+    ) -> None:
+        super().__init__(serving, request.params, context)
+        self.params: GenerateParams = request.params
+        self.answer = Answer(request.size, on_delta)
+        self._streams = on_delta is not None
+        self._parsed = False
+        self._prompt: Any = None
+        self._outputs: AsyncGenerator[Any, None] | None = None
+        self._failure: BaseException | None = None
+
+    async def complete(self, prompt: Any) -> bool:
+        params, tokens = self.params, self.serving.tokens
+        handler = self.serving.handlers.openai_serving_completion
+        ids, truncated = await tokens.run(len(prompt), tokens.fit, prompt, params, params.max_tokens or 1)
+        if params.echoes:
+            self.answer.echo = prompt if isinstance(prompt, str) else self.decode(prompt)
+        fields = sampling_fields(params) | {"logprobs": params.logprob_count, "echo": params.echoes}
+        if params.extra or self.model_config.is_encoder_decoder:
+            body = self.body(
+                CompletionRequest, fields | {"prompt": prompt if params.extra and not truncated else ids}
+            )
+            body.stream = True  # the handler then returns as soon as it has prepared the request
+            accepted(await self.through(handler).create_completion(body))
+        else:
+            body = self.body(CompletionRequest, fields | {"prompt": " "})  # the real one is checked already
+            defaults = handler.default_sampling_params
+            most = get_max_tokens(
+                tokens.limit, params.max_tokens, len(ids), defaults, handler.override_max_tokens
+            )
+            self.generate(tokens_input(ids, cache_salt=self.salt), body.to_sampling_params(most, defaults))
+        await self._read_outputs()
+        return truncated
+
+    async def chat(self, conversation: Any) -> bool:
+        params, tokens = self.params, self.serving.tokens
+        if tokens.tokenizer is None:
+            raise InvalidRequest("this model has no tokenizer, so it takes no conversation")
+        handler = self.through(self.serving.handlers.openai_serving_chat)
+        room = tokens.room(params.max_tokens or 1)
+        keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        fields = sampling_fields(params, chat=True) | {"truncate_prompt_tokens": keep}
+        body = self.body(
+            ChatCompletionRequest, fields | {"messages": await self.serving.access.inline_media(conversation)}
+        )
+        parser = handler.parser_cls
+        self._parsed = parser is not None and bool(body.tools or parser.reasoning_parser_cls)
+        body.stream = self._streams or not self._parsed
+        try:
+            response = await handler.create_chat_completion(body)
+        except Exception as error:
+            if type(error).__name__ != "ChatTemplateResolutionError":  # its module differs between releases
+                raise
+            setting = f"[models.{self.serving.model.name}.engine]"
+            raise InvalidRequest(
+                f"this model has no chat template: send a plain prompt, or set chat_template in {setting}"
+            ) from None
+        self._raise_swallowed()
+        accepted(response)
+        if not self._parsed:
+            await self._read_outputs()
+        elif body.stream:
+            await self._read_chunks(response)
+        else:
+            for choice in response.choices:
+                self.answer.add_parsed(choice.model_dump(exclude={"logprobs"}))
+        return keep is not None and await self._was_cut(keep)
+
+    def generate(self, prompt: Any, sampling: Any, request_id: object = None, **options: Any) -> Any:
+        """What a handler calls, in place of the engine's own. Nothing runs until the outputs are read."""
+        check_sampling(sampling, self.serving)
+        self.answer.alternatives = sampling.num_logprobs
+        self.answer.prompt_alternatives = sampling.prompt_logprobs
+        sampling.output_kind = RequestOutputKind.DELTA if self._streams else RequestOutputKind.FINAL_ONLY
+        self._prompt = prompt
+        self._outputs = self.serving.llm.generate(prompt, sampling, self.context.id, **self.options(options))
+        return self._overheard(self._outputs)
+
+    async def _read_outputs(self) -> None:
+        assert self._outputs is not None
+        record = self.answer.record
+        async for output in self._outputs:
+            record(output, with_text=True)
+
+    async def _overheard(self, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        try:
+            async for output in outputs:
+                self.answer.record(output, with_text=False)
+                yield output
+        except (Exception, asyncio.CancelledError) as error:
+            self._failure = error  # and end quietly, since a handler would log it and turn it into text
+            if not self._streams:
+                raise
+
+    async def _read_chunks(self, events: AsyncGenerator[str, None]) -> None:
+        async with aclosing(events):
+            async for event in events:
+                self._raise_swallowed()
+                if event.startswith("data: {"):
+                    chunk = orjson.loads(event[len("data: ") :])
+                    if "error" in chunk:
+                        raise RuntimeError(chunk["error"]["message"])
+                    for choice in chunk["choices"]:
+                        self.answer.add_parsed(choice)
+
+    def _raise_swallowed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def _was_cut(self, keep: int) -> bool:
+        if len(self._prompt.get("prompt_token_ids", ())) < keep:
+            return False
+        text, tokens = self._prompt.get("prompt"), self.serving.tokens
+        return (
+            not text
+            or await tokens.run(len(text), tokens.count, text, bool(self.params.add_special_tokens)) > keep
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        tokenizer = self.serving.tokens.tokenizer
+        return tokenizer.decode(ids) if tokenizer else "".join(f"token_id:{token}" for token in ids)
+
+    async def hang_up(self) -> None:
+        """Closing unfinished outputs is what aborts the request in the engine."""
+        if self._outputs is not None:
+            await self._outputs.aclose()

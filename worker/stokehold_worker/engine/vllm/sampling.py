@@ -1,0 +1,68 @@
+"""A generate job's parameters in vLLM's spelling, and the checks that vLLM leaves to its engine."""
+
+import copy
+from typing import Any
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import GenerateParams
+from stokehold_worker.engine.vllm.serving import Serving
+
+_OURS = {"echo", "exclude_input_in_output", "extra", "logprobs", "lora", "stream", "top_logprobs"}
+
+# vLLM's newer GPU model runner has tables of these sizes, and a request that overflows one ends the engine.
+_MOST_IDS = 1024
+_MOST_STOP_IDS = 128
+_MOST_BAD_WORDS = 128
+
+
+def sampling_fields(params: GenerateParams, *, chat: bool = False) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(params).items() if value is not None and key not in _OURS}
+    fields["max_tokens"] = params.max_tokens  # None too, or a completion ends after 16
+    if params.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    if not chat:
+        return fields
+    if not params.tools:
+        fields.pop("tools", None)
+        if params.tool_choice == "auto":
+            del fields["tool_choice"]
+    if params.continue_final_message:
+        fields.setdefault("add_generation_prompt", False)
+    if params.logprob_count is not None:
+        fields |= {"logprobs": True, "top_logprobs": params.logprob_count}
+    return fields
+
+
+def check_sampling(sampling: Any, serving: Serving) -> None:
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        if ids := getattr(sampling, name):
+            serving.tokens.check_ids(ids, name)
+            most = _MOST_STOP_IDS // 2 if name == "stop_token_ids" else _MOST_IDS  # the model adds its own
+            if len(ids) > most and serving.llm.vllm_config.use_v2_model_runner:
+                raise InvalidRequest(f"{name} has {len(ids)} tokens, over the limit of {most}")
+    if sampling.bad_words:
+        _check_bad_words(sampling, serving)
+    # A NUL ends the grammar's text early inside xgrammar, which then crashes its process.
+    if constraint := sampling.structured_outputs:
+        texts = [constraint.regex, constraint.grammar, *(constraint.choice or ())]
+        if any("\0" in text for text in texts if text):
+            raise InvalidRequest("structured_outputs holds a NUL character")
+
+
+def _check_bad_words(sampling: Any, serving: Serving) -> None:
+    if serving.tokens.tokenizer is None:
+        raise InvalidRequest("this model has no tokenizer, so it takes no bad_words")
+    if not all(word.strip() for word in sampling.bad_words):
+        raise InvalidRequest("bad_words holds a blank word")
+    too_many = InvalidRequest(
+        f"bad_words is over the limit of {_MOST_BAD_WORDS} words or {_MOST_IDS} tokens, "
+        "counting each word with and without a space before it"
+    )
+    if len(sampling.bad_words) > _MOST_BAD_WORDS or sum(map(len, sampling.bad_words)) > 32 * _MOST_IDS:
+        raise too_many
+    trial = copy.copy(sampling)
+    trial.update_from_tokenizer(serving.tokens.tokenizer)
+    spellings = trial.bad_words_token_ids
+    if len(spellings) > _MOST_BAD_WORDS or sum(map(len, spellings)) > _MOST_IDS:
+        raise too_many
+    serving.tokens.check_ids([token for ids in spellings for token in ids], "bad_words")

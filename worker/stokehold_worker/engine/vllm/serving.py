@@ -1,0 +1,75 @@
+"""Starts vLLM's engine and its serving handlers, as `vllm serve` does, but with no HTTP server."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import State
+from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.engine.vllm import arguments, environment, packed, versions
+from stokehold_worker.engine.vllm.access import Access
+from stokehold_worker.engine.vllm.source import Source
+from stokehold_worker.engine.vllm.tokens import Tokens
+
+# Left to itself, vLLM on a CPU claims most of the machine's memory and compiles for minutes.
+_ON_CPU = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_model_len": "auto"}
+_MOST_LORAS_IN_A_BATCH = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    model: ModelSettings
+    llm: Any  # vLLM's AsyncLLM
+    handlers: Any  # what `vllm serve` keeps in its app's state
+    tasks: tuple[str, ...]
+    tokens: Tokens
+    access: Access
+    activation: Callable[[Any], Any] | None  # of a classifier, where the engine leaves it to us
+
+
+@asynccontextmanager
+async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
+    if current_platform.is_cpu():
+        environment.on_cpu()
+    table = _defaults(model) | arguments.respelt(model.engine) | {"model": model.model}
+    activation = versions.take_over_activation(source.config, table)
+    args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
+    validate_parsed_serve_args(args)
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    if args.tool_call_parser:
+        ToolParserManager.get_tool_parser(args.tool_call_parser)  # a wrong name fails before the model loads
+
+    async with versions.build_async_engine_client(args) as llm, Access(model) as access:
+        tasks = tuple(await llm.get_supported_tasks())
+        if "generate" not in tasks and llm.model_config.get_pooling_task(tasks) is None:
+            raise StartFailure(f"the model neither generates nor pools; it offers {tasks}", fatal=True)
+        handlers = State()
+        await versions.init_app_state(llm, handlers, args, tasks)
+        yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation)
+
+
+def _defaults(model: ModelSettings) -> dict[str, Any]:
+    table: dict[str, Any] = {"served_model_name": model.name, "scheduling_policy": "priority"}
+    if current_platform.is_cpu():
+        table |= _ON_CPU
+    if model.share and current_platform.is_sleep_mode_available():
+        table["enable_sleep_mode"] = True
+    if model.loras:
+        table["enable_lora"] = True
+        table["max_loras"] = min(len(model.loras), _MOST_LORAS_IN_A_BATCH)
+        table["lora_modules"] = [
+            json.dumps({"name": name, "path": path}) for name, path in model.loras.items()
+        ]
+    return table | packed.engine_arguments(model)

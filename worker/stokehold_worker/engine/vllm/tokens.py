@@ -1,0 +1,99 @@
+"""Turns a prompt into token ids that are known to fit the model."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import Params
+from stokehold_core.requests import Prompt
+
+T = TypeVar("T")
+
+_INLINE_CHARACTERS = 2_000  # less than this is tokenised in about the time that a thread takes to wake
+_COUNTED_CHARACTERS = 1_000_000  # a text that cannot fit is still counted for its error, up to this size
+
+
+class Fitted(NamedTuple):
+    ids: list[int]
+    truncated: bool
+
+
+class Tokens:
+    def __init__(self, llm: Any) -> None:
+        config = llm.model_config
+        self.limit: int = config.max_model_len
+        self.tokenizer = llm.renderer.tokenizer
+        self._vocabulary: int = config.get_vocab_size()
+        self._lower_case = (config.encoder_config or {}).get("do_lower_case", False)
+        self._thread = ThreadPoolExecutor(1, "tokenise")  # each further thread would copy the tokenizer
+        longest_token = self.tokenizer.max_chars_per_token if self.tokenizer else 0
+        self._most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
+
+    async def run(self, characters: int, work: Callable[..., T], *args: Any) -> T:
+        """Work on this much text, kept off the loop when it is long enough to hold up other requests."""
+        if characters <= _INLINE_CHARACTERS:
+            return work(*args)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def fit(self, prompt: Prompt, params: Params, reserved: int = 0) -> Fitted:
+        """Truncates as vLLM does. `reserved` is the room to leave for an answer."""
+        room = self.room(reserved)
+        keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        left = (params.truncation_side or getattr(self.tokenizer, "truncation_side", None)) == "left"
+        ids, truncated = (
+            self._encode(prompt, params, keep, left) if isinstance(prompt, str) else (prompt, False)
+        )
+        if keep is not None and len(ids) > keep:
+            ids, truncated = ids[-keep:] if left else ids[:keep], True
+        if len(ids) > room:
+            raise self.too_long(f"{len(ids)} tokens", reserved)
+        if not ids:
+            raise InvalidRequest("the input has no tokens")
+        self.check_ids(ids, "the input")
+        return Fitted(ids, truncated)
+
+    def _encode(self, text: str, params: Params, keep: int | None, left: bool) -> Fitted:
+        if self.tokenizer is None:
+            raise InvalidRequest("this model has no tokenizer, so it takes no text")
+        cut = len(text) > self._most_characters
+        if cut:
+            if keep is None:
+                raise self.too_long(f"{len(text)} characters")
+            text = text[-self._most_characters :] if left else text[: self._most_characters]
+        if self._lower_case:
+            text = text.lower()
+        special = params.add_special_tokens is not False
+        ids = self.tokenizer.encode(text, add_special_tokens=special, truncation=False)
+        if keep is not None and len(ids) > keep and params.truncation_side is None:
+            # The tokenizer's own truncation keeps the special tokens at both ends.
+            ids, cut = (
+                self.tokenizer.encode(text, add_special_tokens=special, truncation=True, max_length=keep),
+                True,
+            )
+        return Fitted(ids, cut)
+
+    def count(self, text: str, special: bool) -> int:
+        return len(self.tokenizer.encode(text[: self._most_characters], add_special_tokens=special))
+
+    def room(self, reserved: int) -> int:
+        if reserved >= self.limit:
+            raise InvalidRequest(
+                f"max_tokens is {reserved}, and the model's limit is {self.limit} with the input"
+            )
+        return self.limit - reserved
+
+    def too_long(self, size: str, reserved: int = 0) -> InvalidRequest:
+        answer = f" less {reserved} for the answer" if reserved else ""
+        return InvalidRequest(
+            f"the input has {size}, over the model's limit of {self.limit} tokens{answer}; "
+            "shorten it or set truncate_prompt_tokens"
+        )
+
+    def check_ids(self, ids: Iterable[int], where: str) -> None:
+        # vLLM trusts some of these, and an index out of range on the GPU ends the engine.
+        if (largest := max(ids, default=-1)) >= self._vocabulary:
+            raise InvalidRequest(
+                f"{where} holds token id {largest}, and the vocabulary has {self._vocabulary}"
+            )

@@ -1,0 +1,45 @@
+"""All that differs between the vLLM releases that the adapter serves."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import vllm
+from vllm import exceptions
+from vllm.model_executor.layers.pooler.activations import get_act_fn
+
+try:
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+    from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+except ImportError:  # 0.26
+    from vllm.entrypoints.openai.api_server import build_async_engine_client, init_app_state
+
+__all__ = ["BAD_INPUT", "build_async_engine_client", "init_app_state", "pooled", "take_over_activation"]
+
+# On 0.26 vLLM's refusals are ValueErrors. Later they have a base class of their own.
+BAD_INPUT: tuple[type[Exception], ...] = (ValueError, getattr(exceptions, "VLLMClientError", ValueError))
+
+_INNER_ACTIVATION = {f"{family}ForSequenceClassification" for family in ("Bert", "GteNew", "ModernBert")}
+
+
+def take_over_activation(config: dict[str, Any], table: dict[str, Any]) -> Callable[[Any], Any] | None:
+    """Before 0.32, `use_activation=False` also drops a layer inside some classifiers, and gives wrong scores.
+
+    For those this sets up the engine to end in plain logits, and returns the activation for us to apply.
+    """
+    overrides = table.get("hf_overrides") or {}
+    if vllm.__version_tuple__[:2] >= (0, 32) or not isinstance(overrides, dict):
+        return None
+    config = config | overrides
+    if _INNER_ACTIVATION.isdisjoint(config.get("architectures") or ()):
+        return None
+    table["hf_overrides"] = overrides | {"problem_type": "regression"}
+    activation: Callable[[Any], Any] = get_act_fn(SimpleNamespace(**config), static_num_labels=False)
+    return activation
+
+
+def pooled(output: Any) -> Any:
+    """A pooling request's tensor. Later releases report a failure in the output, where 0.26 raises."""
+    if error := getattr(output, "error", None):
+        raise error.to_exception()
+    return output.outputs.data
