@@ -142,6 +142,23 @@ def parse_request(
     return (GenerateRequest if kind == "generate" else EmbedRequest).parse(input, *params)
 
 
+def parse_task(name: str, args: list[Any], kwargs: dict[str, Any]) -> Request:
+    """The request in a Celery task's arguments."""
+    kind = name.removeprefix("stokehold.")
+    if kind == "rows":
+        return RowsRequest(**kwargs)
+    names = ("input", "params", "task") if kind == "pool" else ("input", "params")
+    for key in kwargs:
+        if key not in names:
+            raise InvalidRequest(f"{name}: {unknown('argument', key, names)} (arguments: {', '.join(names)})")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if len(given) < len(args) + len(kwargs) or "input" not in given:
+        raise InvalidRequest(
+            f"{name} takes {', '.join(names)}, each once; in a chain, the previous result is the input"
+        )
+    return parse_request(cast("Kind", kind), given["input"], given.get("params"), task=given.get("task"))
+
+
 def check_prompt(prompt: object, where: str) -> Prompt:
     if not isinstance(prompt, str | list):
         found = "null" if prompt is None else type(prompt).__name__

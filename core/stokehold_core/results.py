@@ -104,7 +104,17 @@ class RowsResult(EmbedResult):
     """
 
     stored_vectors: Any = Field(None, alias="vectors", repr=False)
+    widths: list[int] | None = None  # how much of each row counts, where rows differ in `dimensions`
     outputs: list[dict[str, Any] | None] | None = None
     errors: dict[int, Failure] = Field(default_factory=dict)
     prompt_tokens: list[int]
     truncated: list[int] = Field(default_factory=list)  # the rows that were cut to fit
+
+
+def parse_result(stored: dict[str, Any]) -> Result:
+    """Whichever kind of result this JSON is."""
+    if "choices" in stored:
+        return GenerateResult.model_validate(stored)
+    if "errors" in stored:
+        return RowsResult.model_validate(stored)
+    return (EmbedResult if "vectors" in stored else PoolResult).model_validate(stored)

@@ -51,6 +51,7 @@ class WorkerStatus(Record):
     gpus: list[str] = Field(default_factory=list)
     restarts: int = 0
     detail: str | None = None  # loading progress, or why it is down
+    start_failure: str | None = None  # the cause of its latest failed start
     engine: EngineInfo | None = None
 
 

@@ -6,12 +6,16 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from stokehold_core.settings.gateway import GatewaySettings
 from stokehold_core.settings.model import ModelSettings
+from stokehold_core.settings.webhooks import WebhookSettings
 from stokehold_core.validation import Strict, validated
 
 
 class Fleet(Strict):
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    webhooks: WebhookSettings = Field(default_factory=WebhookSettings)
 
     @field_validator("models", mode="before")
     @classmethod

@@ -1,0 +1,57 @@
+"""A Celery app that reaches Redis as the rest of Stokehold does."""
+
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery
+from celery.backends.redis import RedisBackend
+from kombu.transport import redis as kombu_redis
+from redis import Redis
+from redis.exceptions import OutOfMemoryError
+
+from stokehold_core.connection import connect
+
+
+class Channel(kombu_redis.Channel):
+    # kombu's record of unacknowledged messages is shared by the whole database. Ours are under leases,
+    # and restoring by our timeout would run the user's own tasks twice.
+    ack_emulation = False
+
+    def _get_pool(self, asynchronous: bool = False) -> Any:
+        pool = self.connection.client.transport_options["connect"]().connection_pool
+        self.keyprefix_fanout = self.keyprefix_fanout.format(db=pool.connection_kwargs.get("db", 0))
+        self.connection_class = pool.connection_class
+        pool.connection_class = self._connparams(asynchronous)["connection_class"]
+        return pool
+
+    def _queue_bind(self, *binding: Any) -> None:
+        # Our queues need no stored binding, and a worker must be able to start draining a full Redis.
+        with suppress(OutOfMemoryError):
+            super()._queue_bind(*binding)
+
+
+class Transport(kombu_redis.Transport):
+    Channel = Channel
+
+
+class Backend(RedisBackend):
+    def _create_client(self, **_: Any) -> Redis:
+        client: Redis = self.app.conf.broker_transport_options["connect"]()
+        return client
+
+
+def make_app(url: str, **redis_options: Any) -> Celery:
+    """Never Celery's current app, because users have their own."""
+    app = Celery("stokehold", set_as_current=False, backend=f"{__name__}:Backend")
+    app.conf.update(
+        # Only a label: connections come from `connect`, and the password stays out of `inspect conf`.
+        broker_read_url="redis://stokehold",
+        broker_write_url="redis://stokehold",
+        broker_transport=f"{__name__}:Transport",
+        broker_transport_options={"connect": lambda: connect(url, health_check_interval=25, **redis_options)},
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        accept_content=["json"],
+    )
+    app.backend_cls = f"{__name__}:Backend"
+    return app

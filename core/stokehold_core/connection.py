@@ -1,0 +1,111 @@
+"""Finding Redis and connecting to it: plain, over TLS, by a Unix socket or through Sentinel."""
+
+import functools
+import os
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import redis
+import redis.asyncio
+from redis.backoff import NoBackoff
+
+from stokehold_core.errors import InvalidRequest, Unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+URL_FILE = "redis-url"  # in the data folder, written by `stokehold up`
+
+_MAX_ASYNC_CONNECTIONS = 4
+_DEFAULTS = {
+    "protocol": 2,
+    "encoding_errors": "surrogateescape",
+    "socket_timeout": 10,
+    "socket_connect_timeout": 3,
+    "socket_keepalive": True,
+}
+
+
+def data_dir() -> Path:
+    return Path(os.environ.get("STOKEHOLD_DATA_DIR") or Path.home() / ".stokehold")
+
+
+def find_redis_url(given: str | None = None, folder: Path | None = None) -> str:
+    """The URL given, else STOKEHOLD_REDIS_URL, else that of the stack which `up` runs."""
+    if url := given or os.environ.get("STOKEHOLD_REDIS_URL"):
+        return url
+    try:
+        return ((folder or data_dir()) / URL_FILE).read_text().strip()
+    except FileNotFoundError:
+        raise Unavailable(
+            "no Redis is named: start `stokehold up`, set STOKEHOLD_REDIS_URL, or pass a URL"
+        ) from None
+
+
+def connect(url: str, **options: Any) -> redis.Redis:
+    """A client that never repeats a command by itself, since only the caller knows if that is safe."""
+    options = {"retry": redis.retry.Retry(NoBackoff(), 0)} | options
+    client: redis.Redis = _client(redis, redis.ConnectionPool, url, options)
+    return client
+
+
+def connect_async(url: str) -> redis.asyncio.Redis:
+    options = {"retry": redis.asyncio.retry.Retry(NoBackoff(), 0), "max_connections": _MAX_ASYNC_CONNECTIONS}
+    client: redis.asyncio.Redis = _client(redis.asyncio, redis.asyncio.BlockingConnectionPool, url, options)
+    return client
+
+
+def _client(library: Any, pool_class: Any, url: str, options: dict[str, Any]) -> Any:
+    options = _DEFAULTS | options
+    try:
+        if urlsplit(url).scheme.endswith("+sentinel"):
+            return _sentinel_client(library, url, options)
+        if url.startswith("unix:"):
+            del options["socket_keepalive"]
+        return library.Redis(connection_pool=pool_class.from_url(url, **options))
+    except ValueError as error:
+        raise InvalidRequest(f"the Redis URL is not valid: {error}") from None
+
+
+def _sentinel_client(library: Any, url: str, options: dict[str, Any]) -> Any:
+    """redis[s]+sentinel://[user:password@]host:port,host:port/master[/db][?sentinel_password=...]"""
+    parts = urlsplit(url)
+    login, _, hosts = parts.netloc.rpartition("@")
+    master, _, database = parts.path.strip("/").partition("/")
+    if not master:
+        raise ValueError("name the master, as in redis+sentinel://host:26379/mymaster")
+    query = dict(parse_qsl(parts.query))
+    sentinel_password = query.pop("sentinel_password", None)
+    scheme = parts.scheme.removesuffix("+sentinel")
+    options = options | redis.connection.parse_url(f"{scheme}://{login}@-/{database}?{urlencode(query)}")
+    for name in ("host", "connection_class", "max_connections"):
+        options.pop(name, None)
+    if scheme == "rediss":
+        options["ssl"] = True
+    shared = {name: value for name, value in options.items() if name.startswith("ssl")}
+    quick = {"socket_timeout": 1, "socket_connect_timeout": 1, "protocol": 2, "retry": None}
+    addresses = [
+        (at.hostname, at.port or 26379) for at in (urlsplit(f"//{host}") for host in hosts.split(","))
+    ]
+    sentinel = library.Sentinel(addresses, sentinel_kwargs=shared | quick | {"password": sentinel_password})
+    return sentinel.master_for(master, **options)
+
+
+def text(value: bytes | str) -> str:
+    """A value from Redis as text that encodes back to the same bytes."""
+    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+
+
+def translating(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Users meet Unavailable, never an error of the Redis library."""
+
+    @functools.wraps(method)
+    async def translated(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await method(*args, **kwargs)
+        except (redis.RedisError, OSError) as error:
+            raise Unavailable(f"Redis is unavailable: {error}") from error
+
+    return translated

@@ -1,0 +1,11 @@
+-- ARGV: id, and for how many seconds to remember it if it is unknown (0: not at all).
+-- Replies 1 if this ended the job, 0 if it had ended, false if it is unknown.
+
+local id, remember = ARGV[3], tonumber(ARGV[4])
+local job = load(id)
+if not job then
+  -- It may be a task of the user's own, so its outcome is not ours to write.
+  if remember > 0 then call('SET', key('revoked', id), '', 'EX', remember) end
+  return false
+end
+return reply(interrupt(id, job, 'cancelled', 'the job was cancelled') and 1 or 0)

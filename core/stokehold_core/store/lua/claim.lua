@@ -1,0 +1,142 @@
+-- Take messages and lease them, in one step.
+-- ARGV: lease, seconds to keep results, room for interactive requests, room for bulk ones.
+-- Replies: false if the lease is lost; else the steps found empty, the number held, ids to stop,
+-- the claims, and the number of messages popped.
+
+local MAX_POPS, MAX_BYTES = 512, 2 ^ 24 -- for one call, so that Redis answers others
+local MAX_UNREADABLE, UNREADABLE_BYTES = 100, 4096
+local QUARANTINE_SECONDS = 10
+local BULK = 9
+
+local lease, ttl = ARGV[3], tonumber(ARGV[4])
+local room, bulk_room = tonumber(ARGV[5]), tonumber(ARGV[6])
+local model, worker = string.match(lease, '^([^|]*)|(.*)|')
+if not call('ZSCORE', key('leases'), lease) then return false end
+
+local claims, pops, bytes = {}, 0, 0
+
+local function plain_record(headers, step, ticket)
+  local task = type(headers.task) == 'string' and string.match(headers.task, '^[%w_.]+$')
+  return {
+    plain = true, model = model, task = task and string.sub(task, 1, 100) or 'unknown', tenant = DEFAULT_TENANT,
+    step = step, ttl = ttl, state = 'queued', attempts = 0, at = arrival(model, step, ticket),
+  }
+end
+
+-- Returns the number of requests taken on.
+local function take(message, step, ticket)
+  pops, bytes = pops + 1, bytes + #message
+  local id, headers = identify(message)
+  if not id then
+    call('LPUSH', key('unreadable', model), string.sub(message, 1, UNREADABLE_BYTES))
+    call('LTRIM', key('unreadable', model), 0, MAX_UNREADABLE - 1)
+    count(model, 'unreadable')
+    return 0
+  end
+  local job = load(id)
+  if job and job.lease then return 0 end -- a second copy of a message that is held
+  if job and is_final(job) and not job.message_waits then
+    if not headers or call('EXISTS', outcome_key(id)) == 1 then return 0 end -- a second copy, too late
+    job = nil -- the producer forgot the result and uses the id again
+  end
+  if not job then
+    if not headers then return 0 end
+    job = plain_record(headers, step, ticket)
+    if call('DEL', key('revoked', id)) == 1 and not has_ended(id, job) then
+      store_failure(id, job, 'cancelled', 'the job was revoked')
+    end
+  end
+  leave_queue(job)
+  if not has_ended(id, job) and job.deadline and job.deadline <= now then
+    store_failure(id, job, 'expired', DEADLINE_PASSED)
+  end
+  if is_final(job) and not job.plain then
+    save(id, job)
+    return 0
+  end
+
+  call('HSET', key('held', lease), id, message)
+  job.lease = lease
+  if not is_final(job) then
+    job.state, job.worker, job.started, job.attempts = 'running', worker, now, job.attempts + 1
+    job.attempt = string.format('%x%05x', clock[1], clock[2])
+    if job.streams then call('DEL', key('stream', id)) end
+    call('SET', outcome_key(id), STARTED .. cjson.encode(worker) .. '},"task_id":' .. cjson.encode(id) .. '}')
+    announce('received', id, job, {
+      args = '', kwargs = '', retries = job.attempts - 1, routing_key = 'stokehold.' .. model,
+    })
+    announce('started', id, job, {})
+  end
+  save(id, job)
+  local body = job.has_body and call('GET', key('body', id)) or ''
+  bytes = bytes + #body
+  claims[#claims + 1] = {id, cjson.encode(job), message, body}
+  if is_final(job) then return 0 end
+  -- A plain message does not say how many requests it holds. Guess high: the worker asks again.
+  return job.size or math.max(1, math.floor((#message - 1024) / 32))
+end
+
+local function release_due()
+  for _, message in ipairs(call('ZRANGE', key('delayed', model), '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_POPS)) do
+    local id = identify(message)
+    local job = load(id)
+    call('ZREM', key('delayed', model), message)
+    if job then
+      job.at = now
+      enqueue(job, message)
+      save(id, job)
+    end
+  end
+end
+
+-- One worker at a time runs suspects, in small groups and with nothing else. True while that is this worker.
+local function quarantined()
+  local suspects, quarantine = key('suspects', model), key('quarantine', model)
+  local owner, any = call('GET', quarantine), call('LLEN', suspects) > 0
+  if owner ~= worker and (owner or not any) then return false end
+  local busy = call('HLEN', key('held', lease)) > 0
+  if not any and not busy then
+    call('DEL', quarantine)
+    return false
+  end
+  call('SET', quarantine, worker, 'EX', QUARANTINE_SECONDS)
+  if not busy then
+    local first = load(identify(call('LINDEX', suspects, -1)))
+    for _, message in ipairs(call('RPOP', suspects, first and first.company or 1)) do take(message, 0, 0) end
+  end
+  return true
+end
+
+-- Serve the tenants of one step in turn. True if the step is then empty.
+local function drain(step)
+  local turns, inbox = key('turns', model, step), lane_key(model, step, DEFAULT_TENANT)
+  local shared, in_inbox = call('EXISTS', turns) == 1, call('EXISTS', inbox) == 1
+  if not shared and not in_inbox then return true end
+  if shared and in_inbox then join_turns(model, step, DEFAULT_TENANT) end
+  local ticket = popped(model, inbox)
+  while (step == BULK and bulk_room or room) > 0 and pops < MAX_POPS and bytes < MAX_BYTES do
+    local tenant = shared and call('ZRANGE', turns, 0, 0)[1] or DEFAULT_TENANT
+    local message, more = dequeue(model, step, tenant)
+    if tenant == DEFAULT_TENANT then ticket = ticket + 1 end
+    local size = message and take(message, step, ticket) or 0
+    room, bulk_room = room - size, bulk_room - size
+    if more and shared then call('ZINCRBY', turns, size, tenant) end
+    if not more then
+      if tenant == DEFAULT_TENANT then call('DEL', key('arrivals', model, step)) end
+      if call('EXISTS', turns) == 0 then return true end
+    end
+  end
+  return false
+end
+
+local empty_steps = 0
+if room > 0 then
+  release_due()
+  if not quarantined() then
+    for _, step in ipairs(STEPS) do
+      if not drain(step) then break end
+      empty_steps = empty_steps + 1
+    end
+  end
+end
+return reply({empty_steps, call('HLEN', key('held', lease)), call('SMEMBERS', key('stop', lease)), claims, pops})

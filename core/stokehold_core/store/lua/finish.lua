@@ -1,0 +1,51 @@
+-- Store outcomes, then acknowledge. Only the holder of a job's lease can.
+-- ARGV: lease, then for each job: id, '' or an error code, the outcome or the error's text,
+-- '1' to keep the lease (a canvas follows), prompt tokens, completion tokens.
+-- Replies: the ids that this lease does not hold.
+
+local BUCKETS = {0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800}
+local USAGE_DAYS = 35
+
+local lease, strangers = ARGV[3], {}
+local day = math.floor(now / 86400)
+local usage = key('usage', day)
+
+local function observe(model, name, seconds)
+  local bound = 'inf'
+  for i = #BUCKETS, 1, -1 do
+    if seconds > BUCKETS[i] then break end
+    bound = BUCKETS[i]
+  end
+  count(model, name .. ':' .. bound)
+  count(model, name .. '_microseconds', math.max(0, seconds) * 1e6)
+end
+
+local function charge(job, side, tokens)
+  count(job.model, side .. '_tokens', tokens)
+  add(usage, job.model .. ':' .. side .. ':' .. job.tenant, tokens)
+end
+
+for i = 4, #ARGV, 6 do
+  local id, code, text = ARGV[i], ARGV[i + 1], ARGV[i + 2]
+  local job = load(id)
+  if not job or job.lease ~= lease then
+    strangers[#strangers + 1] = id
+  else
+    if not has_ended(id, job) then
+      if code == '' then
+        store_outcome(id, job, 'succeeded', text)
+        charge(job, 'prompt', tonumber(ARGV[i + 4]))
+        charge(job, 'completion', tonumber(ARGV[i + 5]))
+      else
+        store_failure(id, job, code, text, call('HGET', key('held', lease), id))
+      end
+      observe(job.model, 'queue', job.started - job.at)
+      observe(job.model, 'engine', now - job.started)
+    end
+    if ARGV[i + 3] ~= '1' then let_go(lease, id, job) end
+    save(id, job)
+  end
+end
+reply()
+if counters[usage] then call('EXPIREAT', usage, (day + USAGE_DAYS) * 86400, 'NX') end
+return strangers

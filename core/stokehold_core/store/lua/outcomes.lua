@@ -1,0 +1,89 @@
+-- How a job ends. The first outcome stored wins.
+
+local STREAM_SECONDS = 600 -- after the end; later readers get the whole text from the result
+local INLINE_BYTES = 32768 -- a larger outcome is fetched by the client that wants it
+local MAX_FAILED = 10000
+
+local CELERY_STATES = {SUCCESS = 'succeeded', FAILURE = 'failed', REVOKED = 'cancelled'}
+
+-- An outcome that another Celery worker stored: it heard a revoke, or an earlier step of a chain failed.
+local function foreign_outcome(id)
+  local stored = call('GET', outcome_key(id))
+  if not stored or string.sub(stored, 1, #STARTED) == STARTED then return end
+  local readable, meta = pcall(cjson.decode, stored)
+  return readable and type(meta) == 'table' and CELERY_STATES[meta.status]
+end
+
+-- The caller saves the record.
+local function close_record(id, job, state, outcome)
+  job.state = state
+  count(job.model, state)
+  if job.message_waits == 'lane' then count(job.model, 'ended:' .. job.step) end
+  if job.deadline then call('ZREM', key('deadlines'), id) end
+  if job.once then call('EXPIRE', key('once', job.once), job.ttl) end
+  if job.webhook then call('ZADD', key('webhooks'), now, id) end
+  if job.streams then call('EXPIRE', key('stream', id), math.min(STREAM_SECONDS, job.ttl)) end
+  if job.replayable then
+    call('EXPIRE', key('body', id), job.ttl)
+  elseif job.has_body then
+    call('UNLINK', key('body', id))
+  end
+  local inline = outcome and #outcome <= INLINE_BYTES and outcome or 'null'
+  tell_watchers(job, '["end",' .. cjson.encode(id) .. ',' .. cjson.encode(job.attempt or '') .. ',' .. inline .. ']')
+  job.watchers = nil
+  if state == 'succeeded' then
+    announce('succeeded', id, job, {result = '', runtime = now - (job.started or now)})
+  elseif state == 'failed' then
+    announce('failed', id, job, {exception = job.code or 'failed', traceback = ''})
+  else
+    announce('revoked', id, job, {terminated = job.lease ~= nil, expired = state == 'expired'})
+  end
+end
+
+local function has_ended(id, job)
+  if is_final(job) then return true end
+  local state = foreign_outcome(id)
+  if state then close_record(id, job, state) end
+  return state and true or false
+end
+
+local function store_outcome(id, job, state, outcome)
+  call('SET', outcome_key(id), outcome, 'EX', job.ttl)
+  call('PUBLISH', outcome_key(id), outcome)
+  close_record(id, job, state, outcome)
+end
+
+-- The exception is one that any Celery app can raise. `message`, if given, is kept for a replay.
+local function store_failure(id, job, code, text, message)
+  local revoked = code == 'cancelled' or code == 'expired'
+  local raised = revoked and {exc_module = 'celery.exceptions', exc_type = 'TaskRevokedError'}
+    or {exc_module = 'builtins', exc_type = code == 'invalid_request' and 'ValueError' or 'RuntimeError'}
+  raised.exc_message = {text}
+  job.code = code
+  if not revoked then
+    call('ZADD', key('failed'), now, id)
+    call('ZREMRANGEBYRANK', key('failed'), 0, -MAX_FAILED - 1)
+    if message and code ~= 'invalid_request' then
+      call('SET', key('replay', id), message, 'EX', job.ttl)
+      job.replayable = true
+    end
+  end
+  store_outcome(id, job, revoked and code or 'failed',
+    '{"status":"' .. (revoked and 'REVOKED' or 'FAILURE') .. '","result":' .. cjson.encode(raised)
+    .. ',"error":' .. cjson.encode({version = 1, code = code, message = text})
+    .. ',"traceback":null,"children":[],"date_done":"' .. DATE_DONE .. '","task_id":' .. cjson.encode(id) .. '}')
+end
+
+-- End a job from outside its worker, and tell that worker to stop. True if this ended it.
+local function interrupt(id, job, code, text)
+  if is_final(job) then return false end
+  if not has_ended(id, job) then store_failure(id, job, code, text) end
+  if job.lease then
+    call('SADD', key('stop', job.lease), id)
+    bells[job.model] = true
+  end
+  save(id, job)
+  return job.state == code
+end
+
+local DEADLINE_PASSED = 'the deadline passed before the job finished'

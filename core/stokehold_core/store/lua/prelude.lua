@@ -1,0 +1,123 @@
+-- Shared by every script. A script has no rollback, so none may raise after its first write.
+--
+-- Celery's and kombu's keys
+--   stokehold.MODEL[SEP STEP]        list    the public inbox at a priority step; the default tenant's lane
+--   celery-task-meta-ID              string  the one stored outcome, as AsyncResult reads it
+-- Ours, all under "stokehold:"
+--   job:ID                           string  the job's record, JSON; expires with the outcome
+--   body:ID                          string  a large message's body, kept out of the lists
+--   stream:ID                        string  the current attempt's deltas, each followed by a comma
+--   replay:ID                        string  a failed job's message
+--   once:DIGEST                      string  an idempotency key: the body's fingerprint, then the job id
+--   revoked:ID                       string  a revoke of a task that no worker has seen yet
+--   lane:MODEL:STEP:TENANT           list    a tenant's messages
+--   turns:MODEL:STEP                 zset    tenants with work, by requests served
+--   popped:MODEL                     hash    lane: messages taken since it was last empty
+--   arrivals:MODEL:STEP              zset    when upkeep first saw the inbox this long
+--   delayed:MODEL                    zset    messages, by the time they are due
+--   suspects:MODEL                   list    messages that were present at several deaths
+--   quarantine:MODEL                 string  the one worker that may run suspects
+--   unreadable:MODEL                 list    the last messages that had no task id
+--   leases                           zset    MODEL|WORKER|NONCE, by the time it lapses
+--   held:LEASE                       hash    job id: message
+--   stop:LEASE                       set     held jobs that someone else has ended
+--   deadlines, failed, webhooks      zset    job ids, by time
+--   models, workers                  hash    name: JSON
+--   model:MODEL                      hash    counters, histograms, the last start failure
+--   samples:MODEL                    list    recent load, newest first
+--   usage:DAY                        hash    MODEL:prompt|completion:TENANT: tokens
+--   clock                            string  when upkeep last ran
+-- Channels: stokehold:bell:MODEL wakes workers, stokehold:client:ID carries news to a waiting client.
+
+local call = redis.call
+local DB, DATE_DONE = ARGV[1], ARGV[2]
+local clock = call('TIME')
+local now = clock[1] + clock[2] / 1e6
+
+local STEPS = {0, 3, 6, 9}
+local DEFAULT_TENANT = 'default'
+local STARTED = '{"status":"STARTED","result":{"hostname":'
+
+local function key(...) return 'stokehold:' .. table.concat({...}, ':') end
+local function outcome_key(id) return 'celery-task-meta-' .. id end
+
+local function lane_key(model, step, tenant)
+  if tenant ~= DEFAULT_TENANT then return key('lane', model, step, tenant) end
+  return 'stokehold.' .. model .. (step > 0 and '\6\22' .. step or '')
+end
+
+local function load(id)
+  local stored = call('GET', key('job', id))
+  return stored and cjson.decode(stored)
+end
+
+local function is_final(job) return job.state ~= 'queued' and job.state ~= 'running' end
+
+-- A record outlives its message, wherever that is, so that an ended job can never run again.
+local function save(id, job)
+  if is_final(job) and not job.message_waits and not job.lease then
+    call('SET', key('job', id), cjson.encode(job), 'EX', job.ttl)
+  else
+    call('SET', key('job', id), cjson.encode(job))
+  end
+end
+
+-- Counters, news and events are gathered here and sent once, by `reply`.
+local counters, news, bells, events = {}, {}, {}, {}
+
+local function add(hash, field, amount)
+  counters[hash] = counters[hash] or {}
+  counters[hash][field] = (counters[hash][field] or 0) + amount
+end
+
+local function count(model, field, amount) add(key('model', model), field, amount or 1) end
+
+local function counted(model, field)
+  local hash = key('model', model)
+  return (tonumber(call('HGET', hash, field)) or 0) + (counters[hash] and counters[hash][field] or 0)
+end
+
+local function tell_watchers(job, item)
+  for _, client in ipairs(job.watchers or {}) do
+    news[client] = news[client] or {}
+    table.insert(news[client], item)
+  end
+end
+
+-- Past this many, the oldest watcher finds out by polling.
+local MAX_WATCHERS = 32
+
+local function watch(job, client)
+  job.watchers = job.watchers or {}
+  for _, known in ipairs(job.watchers) do
+    if known == client then return end
+  end
+  table.insert(job.watchers, client)
+  if #job.watchers > MAX_WATCHERS then table.remove(job.watchers, 1) end
+end
+
+-- A Celery task event, for Flower. It is sent from here so that it cannot disagree with the store.
+local function announce(kind, id, job, fields)
+  fields.type, fields.uuid, fields.name, fields.timestamp = 'task-' .. kind, id, job.task, now
+  fields.hostname, fields.utcoffset, fields.pid = job.worker or 'queue@stokehold', 0, 0
+  events[#events + 1] = fields
+end
+
+local function reply(value)
+  for hash, fields in pairs(counters) do
+    for field, amount in pairs(fields) do
+      if amount ~= 0 then call('HINCRBY', hash, field, string.format('%.0f', amount)) end
+    end
+  end
+  for client, items in pairs(news) do
+    call('PUBLISH', key('client', client), '[' .. table.concat(items, ',') .. ']')
+  end
+  for model in pairs(bells) do call('PUBLISH', key('bell', model), '') end
+  if #events > 0 then
+    call('PUBLISH', '/' .. DB .. '.celeryev/task.multi',
+      '{"content-type":"application/json","content-encoding":"utf-8","headers":{},"properties":'
+      .. '{"delivery_tag":"event","delivery_info":{"exchange":"celeryev","routing_key":"task.multi"}},"body":'
+      .. cjson.encode(cjson.encode(events)) .. '}')
+  end
+  return value
+end

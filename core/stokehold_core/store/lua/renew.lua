@@ -1,0 +1,6 @@
+-- ARGV: lease, its length in seconds, '1' to open it. Replies whether the lease stands.
+
+local lease = ARGV[3]
+if ARGV[5] ~= '1' and not call('ZSCORE', key('leases'), lease) then return false end
+call('ZADD', key('leases'), now + ARGV[4], lease)
+return true

@@ -1,0 +1,94 @@
+-- Chores that keep the promise with no worker up. Safe to run anywhere, by any number of callers.
+-- ARGV: the longest lease in seconds. Replies the jobs handed back.
+
+local MIN_INTERVAL, OUTAGE_SECONDS = 0.4, 3
+local BATCH = 1000
+local SAMPLE_SECONDS, MAX_SAMPLES = 5, 720
+
+local gap = now - (tonumber(call('GET', key('clock'))) or 0)
+if gap >= 0 and gap < MIN_INTERVAL then return 0 end
+call('SET', key('clock'), string.format('%.3f', now))
+
+local function return_lapsed()
+  local returned = 0
+  if gap > OUTAGE_SECONDS then
+    -- Nobody could renew while Redis was away, so every worker gets a whole lease to show that it lives.
+    for _, lease in ipairs(call('ZRANGE', key('leases'), 0, -1)) do
+      call('ZADD', key('leases'), 'GT', now + ARGV[3], lease)
+    end
+  end
+  for _, lease in ipairs(call('ZRANGE', key('leases'), '-inf', now, 'BYSCORE')) do
+    returned = returned + dissolve(lease, 'worker')
+  end
+  return returned
+end
+
+local function expire_overdue()
+  local overdue = call('ZRANGE', key('deadlines'), '-inf', now, 'BYSCORE', 'LIMIT', 0, BATCH)
+  for _, id in ipairs(overdue) do
+    local job = load(id)
+    if job then interrupt(id, job, 'expired', DEADLINE_PASSED) end
+    call('ZREM', key('deadlines'), id)
+  end
+end
+
+local function drop_silent_workers()
+  local workers = call('HGETALL', key('workers'))
+  for i = 1, #workers, 2 do
+    if tonumber(string.match(workers[i + 1], '^%S+')) < now then call('HDEL', key('workers'), workers[i]) end
+  end
+end
+
+local function drop_ended_heads(model, step)
+  local budget = BATCH
+  for _, tenant in ipairs(tenants_at(model, step)) do
+    while budget > 0 do
+      local head = call('LINDEX', lane_key(model, step, tenant), -1)
+      local id = head and identify(head)
+      local job = id and load(id)
+      if not job or job.plain or not is_final(job) then break end
+      dequeue(model, step, tenant)
+      leave_queue(job)
+      save(id, job)
+      budget = budget - 1
+    end
+  end
+end
+
+local function note_arrivals(model, step)
+  local inbox, arrivals = lane_key(model, step, DEFAULT_TENANT), key('arrivals', model, step)
+  local taken, length = popped(model, inbox), call('LLEN', inbox)
+  call('ZREMRANGEBYSCORE', arrivals, '-inf', length == 0 and '+inf' or taken)
+  if length > 0 and call('ZCOUNT', arrivals, taken + length, '+inf') == 0 then
+    call('ZADD', arrivals, taken + length, string.format('%.3f', now))
+  end
+end
+
+local function sample(model)
+  local samples = key('samples', model)
+  local last = call('LINDEX', samples, 0)
+  if last and math.abs(now - cjson.decode(last).time) < SAMPLE_SECONDS then return end
+  local written = counted(model, 'completion_tokens')
+  call('LPUSH', samples, cjson.encode({
+    time = now, waiting = waiting(model), running = running(model),
+    tasks = counted(model, 'succeeded') + counted(model, 'failed'),
+    tokens = written > 0 and written or counted(model, 'prompt_tokens'),
+  }))
+  call('LTRIM', samples, 0, MAX_SAMPLES - 1)
+end
+
+local returned = return_lapsed()
+expire_overdue()
+drop_silent_workers()
+for _, model in ipairs(call('HKEYS', key('models'))) do
+  local owner = call('GET', key('quarantine', model))
+  if owner and call('HEXISTS', key('workers'), owner) == 0 then call('DEL', key('quarantine', model)) end
+  for _, step in ipairs(STEPS) do
+    if counted(model, 'ended:' .. step) > 0 then drop_ended_heads(model, step) end
+    -- `celery purge` empties an inbox behind our back.
+    if lined_up(model, step) == 0 then count(model, 'ended:' .. step, -counted(model, 'ended:' .. step)) end
+    note_arrivals(model, step)
+  end
+  sample(model)
+end
+return reply(returned)

@@ -1,0 +1,85 @@
+"""The shapes that the store reads and writes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NotRequired, TypedDict
+
+from stokehold_core.errors import ErrorCode
+from stokehold_core.results import Record
+from stokehold_core.status import State
+
+Blame = Literal["engine", "worker"]
+
+
+class JobRecord(TypedDict):
+    model: str
+    task: str
+    tenant: str
+    step: int  # the priority
+    state: State
+    at: float  # when it was submitted
+    attempts: int
+    ttl: int
+    size: NotRequired[int]
+    plain: NotRequired[bool]  # sent by a plain Celery producer
+    attempt: NotRequired[str]  # names the latest attempt
+    started: NotRequired[float]
+    worker: NotRequired[str]
+    deadline: NotRequired[float]
+    webhook: NotRequired[str]
+    replayable: NotRequired[bool]
+    message_waits: NotRequired[Literal["lane", "delayed", "suspects"]]
+
+
+class Registration(Record):
+    """What a client needs to know of a model."""
+
+    name: str
+    source: str
+    aliases: list[str]
+    max_backlog: int
+    result_seconds: int
+    allow_extra: list[str]
+    allow_webhooks: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A job ready to be stored: the terms that `submit.lua` reads, and its kombu message."""
+
+    terms: dict[str, Any]
+    message: bytes
+    body: bytes  # empty unless the message is too large to carry it
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    record: JobRecord
+    outcome: dict[str, Any] | None  # Celery's result entry, once the job has ended
+    deltas: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    id: str
+    record: JobRecord
+    message: bytes
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Harvest:
+    """What one claim brought."""
+
+    claims: list[Claim]
+    empty_steps: int  # how many priorities, from the highest, have nothing more
+    held: int
+    to_stop: list[str]  # held jobs that were cancelled or have expired
+    popped: int
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    text: bytes | str  # Celery's result entry, or an error's message
+    code: ErrorCode | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0

@@ -1,0 +1,158 @@
+"""Reading what the fleet is doing. Nothing here changes a job."""
+
+import math
+import time
+from collections import Counter
+from itertools import accumulate
+from typing import Any
+
+import orjson
+from redis.asyncio import Redis
+from redis.exceptions import ResponseError
+
+from stokehold_core.connection import text, translating
+from stokehold_core.outcomes import failure_in
+from stokehold_core.status import (
+    PRIORITY_STEPS,
+    Backlog,
+    EngineInfo,
+    FailedJob,
+    Histogram,
+    ModelStatus,
+    Sample,
+    TenantUsage,
+    WorkerStatus,
+)
+from stokehold_core.store.keys import key, outcome_key
+from stokehold_core.store.records import Registration
+from stokehold_core.store.scripts import Scripts
+
+# As in finish.lua.
+_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, math.inf)
+_TOTALS = ("succeeded", "failed", "cancelled", "expired", "redelivered", "unreadable")
+_TOKEN_TOTALS = ("prompt_tokens", "completion_tokens")
+
+
+class Reports:
+    redis: Redis
+    _run: Scripts
+
+    @translating
+    async def models(self) -> list[Registration]:
+        stored = await self.redis.hvals(key("models"))
+        return sorted(map(Registration.model_validate_json, stored), key=lambda model: model.name)
+
+    @translating
+    async def survey(self, *names: str) -> list[ModelStatus]:
+        """The named models, or all."""
+        models = [model for model in await self.models() if not names or model.name in names]
+        now, entries, surveyed = await self._run("survey", *(model.name for model in models))
+        stamped = (entry.split(b" ", 1) for entry in entries)
+        workers = [
+            WorkerStatus.model_validate_json(json) for until, json in stamped if float(until) > float(now)
+        ]
+        workers.sort(key=lambda worker: worker.name)
+        return [_model_status(model, workers, *found) for model, found in zip(models, surveyed, strict=True)]
+
+    @translating
+    async def history(self, model: str) -> list[Sample]:
+        """About an hour of samples, oldest first."""
+        stored = await self.redis.lrange(key("samples", model), 0, -1)
+        return [Sample.model_validate_json(sample) for sample in reversed(stored)]
+
+    @translating
+    async def failed(self, limit: int = 100) -> list[FailedJob]:
+        """Failed jobs whose results still live, newest first."""
+        entries: Any = await self.redis.zrange(key("failed"), 0, limit - 1, desc=True, withscores=True)
+        ids = [text(id) for id, _ in entries]
+        keys = [name for id in ids for name in (key("job", id), outcome_key(id))]
+        stored = await self.redis.mget(keys) if keys else []
+        jobs = []
+        for id, (_, failed_at), record, outcome in zip(ids, entries, stored[::2], stored[1::2], strict=True):
+            if record and outcome and (error := failure_in(orjson.loads(outcome))):
+                fields = {"replayable": False} | orjson.loads(record)
+                jobs.append(FailedJob(**fields, id=id, failed_at=failed_at, error=error))
+        return jobs
+
+    @translating
+    async def usage(self, days: int = 30) -> list[TenantUsage]:
+        """Tokens by tenant and model, over this many days (UTC) up to today."""
+        today = int(time.time() // 86_400)
+        totals: dict[tuple[str, str], Counter[str]] = {}
+        for day in range(today - days + 1, today + 1):
+            for field, tokens in (await self.redis.hgetall(key("usage", day))).items():
+                model, side, tenant = text(field).split(":", 2)
+                totals.setdefault((tenant, model), Counter())[f"{side}_tokens"] += int(tokens)
+        return [TenantUsage(tenant=who, model=model, **used) for (who, model), used in sorted(totals.items())]
+
+    @translating
+    async def risks(self) -> list[str]:
+        """Settings of this Redis under which accepted jobs can be lost."""
+        info = await self.redis.info()
+        risks = []
+        if info.get("maxmemory") and info.get("maxmemory_policy", "noeviction") != "noeviction":
+            risks.append(
+                "Redis evicts keys when it is full, which loses jobs: set maxmemory-policy noeviction"
+            )
+        if not info.get("aof_enabled"):
+            return [*risks, "Redis keeps no append-only file, so a restart loses jobs: set appendonly yes"]
+        try:
+            fsync = (await self.redis.config_get("appendfsync")).get("appendfsync", "always")
+        except ResponseError:  # hosted Redis hides CONFIG
+            return risks
+        if fsync != "always":
+            risks.append(f"Redis has appendfsync {fsync}, so a crash of its machine can lose the newest jobs")
+        return risks
+
+
+def _model_status(
+    model: Registration,
+    workers: list[WorkerStatus],
+    waiting: int,
+    running: int,
+    steps: bytes,
+    flat_hash: list[bytes],
+    stored_samples: list[bytes],
+) -> ModelStatus:
+    fields = dict(zip(map(text, flat_hash[::2]), map(text, flat_hash[1::2]), strict=True))
+    backlog = [
+        Backlog(priority=priority, waiting=count, oldest_seconds=max(0, oldest))
+        for priority, (count, oldest) in zip(PRIORITY_STEPS, orjson.loads(steps), strict=True)
+    ]
+    tasks_per_second, tokens_per_second = _pace([Sample.model_validate_json(s) for s in stored_samples])
+    return ModelStatus(
+        name=model.name,
+        source=model.source,
+        aliases=model.aliases,
+        waiting=waiting,
+        running=running,
+        oldest_seconds=max(step.oldest_seconds for step in backlog),
+        backlog=backlog,
+        tasks_per_second=tasks_per_second,
+        tokens_per_second=tokens_per_second,
+        workers=[worker for worker in workers if worker.model == model.name],
+        last_start_failure=fields.get("start_failure"),
+        engine=EngineInfo.model_validate_json(fields["engine"]) if "engine" in fields else None,
+        totals={name: int(fields.get(name, 0)) for name in _TOTALS + _TOKEN_TOTALS},
+        queue_seconds=_histogram(fields, "queue"),
+        engine_seconds=_histogram(fields, "engine"),
+    )
+
+
+def _pace(newest_first: list[Sample]) -> tuple[float, float]:
+    """Tasks and tokens a second, leaving out the idle time before the current work began."""
+    while len(newest_first) > 2 and not (
+        newest_first[-2].running or newest_first[-2].tasks > newest_first[-1].tasks
+    ):
+        newest_first = newest_first[:-1]
+    if len(newest_first) < 2:
+        return 0, 0
+    new, old = newest_first[0], newest_first[-1]
+    seconds = abs(new.time - old.time) or math.inf
+    return max(0, new.tasks - old.tasks) / seconds, max(0, new.tokens - old.tokens) / seconds
+
+
+def _histogram(fields: dict[str, str], name: str) -> Histogram:
+    counts = list(accumulate(int(fields.get(f"{name}:{bound}", 0)) for bound in _BUCKETS))
+    seconds = int(fields.get(f"{name}_microseconds", 0)) / 1e6
+    return Histogram(buckets=dict(zip(_BUCKETS, counts, strict=True)), count=counts[-1], sum=seconds)
