@@ -205,7 +205,11 @@ class FakeEngine:
         self._state = "dead"
 
     def _fit(self, text: str, params: Params) -> tuple[list[str], bool]:
-        words, limit, keep = text.split() or [text], self._options.max_model_len, params.truncate_prompt_tokens
+        words, limit, keep = (
+            text.split() or [text],
+            self._options.max_model_len,
+            params.truncate_prompt_tokens,
+        )
         kept = words[: limit if keep == -1 else keep]
         if len(kept) > limit:
             raise InvalidRequest(f"the input has {len(kept)} tokens, over the model's limit of {limit}")
