@@ -1,1 +1,51 @@
-"""Stokehold."""
+"""Submit generate, embed and pool jobs to a Stokehold fleet.
+
+The names here and in `stokehold.testing` are public. Every other module is private.
+"""
+
+from stokehold.client import AsyncClient, Client
+from stokehold.job import AsyncJob, Job
+from stokehold.signatures import embed_signature, generate_signature, pool_signature
+from stokehold_core.errors import (
+    InvalidRequest,
+    JobCancelled,
+    JobExpired,
+    JobFailed,
+    QueueFull,
+    ResultTimeout,
+    StokeholdError,
+    Unavailable,
+    UnknownJob,
+    UnknownModel,
+)
+from stokehold_core.params import EmbedParams, GenerateParams, PoolParams
+from stokehold_core.results import EmbedResult, GenerateResult, PoolResult, StreamEvent
+from stokehold_core.status import JobStatus
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "EmbedParams",
+    "EmbedResult",
+    "GenerateParams",
+    "GenerateResult",
+    "InvalidRequest",
+    "Job",
+    "JobCancelled",
+    "JobExpired",
+    "JobFailed",
+    "JobStatus",
+    "PoolParams",
+    "PoolResult",
+    "QueueFull",
+    "ResultTimeout",
+    "StokeholdError",
+    "StreamEvent",
+    "Unavailable",
+    "UnknownJob",
+    "UnknownModel",
+    "embed_signature",
+    "generate_signature",
+    "pool_signature",
+]

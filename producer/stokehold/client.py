@@ -1,0 +1,146 @@
+"""The clients. Both may be shared by threads and coroutines, and used after a fork."""
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from stokehold.job import AsyncJob, Job
+from stokehold.link import Link, blocking
+from stokehold_core.messages import JobOptions
+from stokehold_core.params import ParamsLike
+from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest, PoolTask, Request
+from stokehold_core.results import EmbedResult, GenerateResult, PoolResult
+from stokehold_core.status import Priority
+
+Generating = TypeVar("Generating")
+Embedding = TypeVar("Embedding")
+Pooling = TypeVar("Pooling")
+
+_Build = Callable[[], tuple[Request, JobOptions]]
+
+
+class _Submits(Generic[Generating, Embedding, Pooling]):
+    """The three kinds of job. Each call returns once the job is stored in Redis.
+
+    `params` is a dict, a JSON string or a parameter model; other keywords are joined with it, and win.
+    `deadline` is the seconds from now in which the job must finish. A second submit with the same
+    `tenant` and `idempotency_key` returns the first one's job. `webhook` is told when the job ends.
+    """
+
+    def __init__(self, redis_url: str | None = None) -> None:
+        """With no URL: STOKEHOLD_REDIS_URL, else the stack that `stokehold up` runs."""
+        self._link = Link(redis_url)
+
+    def generate(
+        self,
+        model: str,
+        input: str | Sequence[int] | Sequence[Mapping[str, Any]],
+        params: ParamsLike = None,
+        *,
+        priority: Priority = "normal",
+        deadline: float | None = None,
+        tenant: str | None = None,
+        idempotency_key: str | None = None,
+        webhook: str | None = None,
+        **fields: Any,
+    ) -> Generating:
+        """Complete one prompt or one conversation. `GenerateParams` lists the fields."""
+        options = (priority, deadline, tenant, idempotency_key, webhook)
+        job: Generating = self._submit(
+            model, lambda: (GenerateRequest.parse(input, params, fields), JobOptions(*options))
+        )
+        return job
+
+    def embed(
+        self,
+        model: str,
+        input: str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]],
+        params: ParamsLike = None,
+        *,
+        priority: Priority = "normal",
+        deadline: float | None = None,
+        tenant: str | None = None,
+        idempotency_key: str | None = None,
+        webhook: str | None = None,
+        **fields: Any,
+    ) -> Embedding:
+        """Embed one text or a list of them. `EmbedParams` lists the fields."""
+        options = (priority, deadline, tenant, idempotency_key, webhook)
+        compact = {"encoding_format": "base64"}
+        job: Embedding = self._submit(
+            model, lambda: (EmbedRequest.parse(input, compact, params, fields), JobOptions(*options))
+        )
+        return job
+
+    def pool(
+        self,
+        model: str,
+        input: Any,
+        params: ParamsLike = None,
+        *,
+        task: PoolTask | None = None,
+        priority: Priority = "normal",
+        deadline: float | None = None,
+        tenant: str | None = None,
+        idempotency_key: str | None = None,
+        webhook: str | None = None,
+        **fields: Any,
+    ) -> Pooling:
+        """Classify, score, rerank, pool by token, or run a plugin. `PoolParams` lists the fields."""
+        options = (priority, deadline, tenant, idempotency_key, webhook)
+        job: Pooling = self._submit(
+            model, lambda: (PoolRequest.parse(input, params, fields, task=task), JobOptions(*options))
+        )
+        return job
+
+    def _submit(self, model: str, build: _Build) -> Any:
+        raise NotImplementedError
+
+    async def _send(self, model: str, request: Request, options: JobOptions) -> AsyncJob[Any]:
+        mailbox = await self._link.session().submit(model, request, options)
+        return AsyncJob(self._link, mailbox.job_id, mailbox)
+
+
+class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
+    """Submits jobs to a fleet, and finds them again by id."""
+
+    def job(self, job_id: str) -> Job[Any]:
+        """A handle on a job from any process. It works until the job's result expires."""
+        return Job(AsyncJob(self._link, job_id))
+
+    def close(self) -> None:
+        """Give the connections back. Jobs go on."""
+        blocking(self._link.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, model: str, build: _Build) -> Job[Any]:
+        return Job(blocking(self._send(model, *build())))
+
+
+class AsyncClient(
+    _Submits[
+        Coroutine[Any, Any, AsyncJob[GenerateResult]],
+        Coroutine[Any, Any, AsyncJob[EmbedResult]],
+        Coroutine[Any, Any, AsyncJob[PoolResult]],
+    ]
+):
+    """`Client` for asyncio: every method but `job` is awaited."""
+
+    def job(self, job_id: str) -> AsyncJob[Any]:
+        return AsyncJob(self._link, job_id)
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _submit(self, model: str, build: _Build) -> AsyncJob[Any]:
+        return await self._send(model, *build())

@@ -1,0 +1,217 @@
+"""One event loop's link to the fleet. The clients, the gateway and the bulk runner all work through it."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any, Self, TypeVar
+
+import orjson
+import pybase64
+
+from stokehold.coalescer import Coalescer
+from stokehold.listener import Listener, Mailbox
+from stokehold.streams import Cursor
+from stokehold.waiting import explain_wait
+from stokehold_core.errors import InvalidRequest, QueueFull, ResultTimeout, Unavailable, UnknownModel
+from stokehold_core.messages import JobOptions, make_order
+from stokehold_core.outcomes import failure_in, result_in
+from stokehold_core.requests import Request, parse_task
+from stokehold_core.status import PRIORITY_STEPS, JobStatus
+from stokehold_core.store import Store
+from stokehold_core.store.records import Order, Registration, Snapshot
+from stokehold_core.store.store import Verdict, unknown_job
+from stokehold_core.validation import unknown
+
+T = TypeVar("T")
+
+_MODELS_FRESH_SECONDS = 5
+_RETRY_SECONDS = 3  # long enough for Redis to restart, short enough for a web request
+_POLL_SECONDS = 15  # in case news was missed; a broken connection is noticed without it
+
+
+class Session:
+    def __init__(self, url: str) -> None:
+        self.store = Store(url)
+        self._listener = Listener(self.store)
+        self._submit: Coalescer[Order, tuple[Verdict, str]] = Coalescer(
+            lambda orders: _retrying(lambda: self.store.submit(orders, self._listener.name))
+        )
+        self._read: Coalescer[tuple[str, bool], Snapshot | None] = Coalescer(
+            lambda jobs: _retrying(lambda: self.store.read(jobs, self._listener.name))
+        )
+        self._load_models: Coalescer[None, None] = Coalescer(self._reload_models)
+        self._models: dict[str, Registration] = {}
+        self._models_loaded = 0.0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._listener.close()
+        await self.store.close()
+
+    async def model(self, name: str) -> Registration:
+        """The model with this name or alias."""
+        if not isinstance(name, str):
+            raise InvalidRequest(f"model must be a name, not {type(name).__name__}")
+        if name not in self._models or time.monotonic() > self._models_loaded + _MODELS_FRESH_SECONDS:
+            await self._load_models(None)
+        if name not in self._models:
+            names = ", ".join(sorted({model.name for model in self._models.values()}))
+            listing = (
+                f"models: {names}" if names else "no worker or gateway has registered a model in this Redis"
+            )
+            raise UnknownModel(f"{unknown('model', name, self._models)} ({listing})")
+        return self._models[name]
+
+    async def _reload_models(self, callers: list[None]) -> list[None]:
+        models = await _retrying(self.store.models)
+        if models:  # just after Redis is wiped, the old list is the better guess
+            self._models = {alias: model for model in models for alias in model.aliases}
+            self._models |= {model.name: model for model in models}
+        self._models_loaded = time.monotonic()
+        return callers
+
+    async def submit(self, model: str, request: Request, options: JobOptions) -> Mailbox:
+        """Returns once the job is stored. While its mailbox is held, its news arrives unasked."""
+        order = make_order(await self.model(model), request, options)
+        mailbox = self._listener.mailbox(order.terms["id"])
+        mailbox.stale = mailbox.deltas_stale = False
+        verdict, detail = await self._submit(order, len(order.message) + len(order.body))
+        if verdict == "full":
+            raise QueueFull(detail)
+        if verdict == "conflict":
+            raise InvalidRequest(f"this idempotency_key belongs to job {detail}, which has another body")
+        return mailbox if verdict == "accepted" else self.mailbox(detail)
+
+    def mailbox(self, job_id: str) -> Mailbox:
+        return self._listener.mailbox(job_id)
+
+    async def result(self, job_id: str, timeout: float | None = None) -> dict[str, Any]:
+        """The result's JSON, or the job's error. It waits through an outage of Redis."""
+        mailbox = self.mailbox(job_id)
+        if mailbox.outcome is None and timeout is not None and timeout <= 0:
+            mailbox.update(await self.snapshot(job_id))
+        try:
+            async with asyncio.timeout(timeout):
+                while mailbox.outcome is None:
+                    await self._next_news(mailbox, with_deltas=False)
+        except TimeoutError:
+            raise ResultTimeout(f"job {job_id} did not end within {timeout} s; it goes on") from None
+        return result_in(mailbox.outcome)
+
+    async def stream(
+        self, job_id: str, after: str | None = None, timeout: float | None = None
+    ) -> AsyncIterator[list[dict[str, Any]]]:
+        """The JSON of the events after the one named, in the groups that they arrive in.
+
+        It ends with the job, raising the job's error if it has one. `timeout` bounds each silence.
+        """
+        mailbox, cursor = self.mailbox(job_id), Cursor(after)
+
+        def is_ready() -> bool:
+            return not (mailbox.deltas_stale or mailbox.reading) and (
+                mailbox.outcome is not None or cursor.is_behind(mailbox.attempt, mailbox.deltas)
+            )
+
+        while True:
+            try:
+                async with nullcontext() if timeout is None else asyncio.timeout(timeout):
+                    while not is_ready():
+                        await self._next_news(mailbox, with_deltas=True)
+            except TimeoutError:
+                raise ResultTimeout(f"job {job_id} sent nothing for {timeout} s; it goes on") from None
+            if cursor.is_behind(mailbox.attempt, mailbox.deltas):
+                yield cursor.advance(mailbox.attempt, mailbox.deltas)
+            elif mailbox.outcome:
+                if events := cursor.finish(mailbox.deltas, result_in(mailbox.outcome)):
+                    yield events
+                return
+
+    async def _next_news(self, mailbox: Mailbox, *, with_deltas: bool) -> None:
+        if not (mailbox.stale or (with_deltas and mailbox.deltas_stale)):
+            if not await mailbox.changed(_POLL_SECONDS * random.uniform(0.5, 1)):
+                mailbox.stale = mailbox.deltas_stale = True
+            return
+        # Cleared first, so that a doubt raised during the read is kept.
+        mailbox.stale = False
+        mailbox.deltas_stale &= not with_deltas
+        mailbox.reading += 1
+        try:
+            mailbox.update(await self.snapshot(mailbox.job_id, with_deltas=with_deltas))
+        except BaseException as error:
+            mailbox.doubt()
+            if not isinstance(error, Unavailable):
+                raise
+        finally:
+            mailbox.reading -= 1
+
+    async def snapshot(self, job_id: str, *, with_deltas: bool = False) -> Snapshot:
+        snapshot = await self._read((_checked(job_id), with_deltas))
+        if snapshot is None:
+            raise unknown_job(job_id)
+        return snapshot
+
+    async def status(self, job_id: str) -> JobStatus:
+        snapshot = await self.snapshot(job_id)
+        record = snapshot.record
+        wait = await explain_wait(self.store, job_id, record) if record["state"] == "queued" else {}
+        return JobStatus(
+            id=job_id,
+            state=record["state"],
+            model=record["model"],
+            kind=record["task"].removeprefix("stokehold."),
+            tenant=record["tenant"],
+            submitted_at=record["at"],
+            attempts=record["attempts"],
+            worker=record.get("worker"),
+            error=failure_in(snapshot.outcome) if snapshot.outcome else None,
+            **wait,
+        )
+
+    async def cancel(self, job_id: str) -> bool:
+        return await _retrying(lambda: self.store.cancel(_checked(job_id)))
+
+    async def replay(self, job_id: str) -> str:
+        """Submit a failed job again, and return the new job's id. The old one keeps its outcome."""
+        record = (await self.snapshot(job_id)).record
+        stored, body = await self.store.kept_for_replay(job_id)
+        if stored is None:
+            raise InvalidRequest(f"job {job_id} cannot be replayed: only a failure of the engine can")
+        message = orjson.loads(stored)
+        encoded = message["properties"].get("body_encoding") == "base64"
+        args, kwargs, _ = orjson.loads(
+            body or (pybase64.b64decode(message["body"]) if encoded else message["body"])
+        )
+        options = JobOptions(
+            priority=next(name for name, step in PRIORITY_STEPS.items() if step == record["step"]),
+            tenant=record["tenant"],
+            webhook=record.get("webhook"),
+            idempotency_key=f"replay of {job_id}"[:256],
+        )
+        mailbox = await self.submit(record["model"], parse_task(record["task"], args, kwargs), options)
+        await self.store.mark_replayed(job_id)
+        return mailbox.job_id
+
+
+def _checked(job_id: str) -> str:
+    if not isinstance(job_id, str) or not job_id.isprintable() or len(job_id) > 256:
+        raise unknown_job(job_id)
+    return job_id
+
+
+async def _retrying(call: Callable[[], Awaitable[T]]) -> T:
+    give_up, pause = time.monotonic() + _RETRY_SECONDS, 0.0
+    while True:
+        try:
+            return await call()
+        except Unavailable:
+            if time.monotonic() + pause > give_up:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(0.25, 2 * pause + 0.02)

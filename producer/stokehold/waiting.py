@@ -1,0 +1,38 @@
+"""Why a queued job waits, and for how long."""
+
+from typing import Any
+
+from stokehold_core.status import ModelStatus
+from stokehold_core.store import Store
+from stokehold_core.store.records import JobRecord
+
+
+async def explain_wait(store: Store, job_id: str, record: JobRecord) -> dict[str, Any]:
+    """The fields of JobStatus that describe a queued job."""
+    if record.get("message_waits") == "delayed":
+        return {"reason": "its countdown or ETA has not come yet"}
+    if record.get("message_waits") == "suspects":
+        return {"reason": "an engine died under it more than once, so it waits to run apart from other jobs"}
+    position = await store.position(job_id)
+    for model in await store.survey(record["model"]):
+        if obstacle := _obstacle(model):
+            return {"position": position, "reason": obstacle}
+        paced = position is not None and model.tasks_per_second > 0
+        estimate = round(((position or 0) + 1) / model.tasks_per_second, 1) if paced else None
+        reason = f"every worker is busy ({model.running} jobs running)" if model.running else "it is next"
+        return {"position": position, "estimated_wait": estimate, "reason": reason}
+    return {"position": position, "reason": f"no worker is up for model {record['model']}"}
+
+
+def _obstacle(model: ModelStatus) -> str | None:
+    states = {worker.state for worker in model.workers}
+    if "ready" in states:
+        return None
+    if "asleep" in states:
+        return f"model {model.name} is asleep while another model has its GPU"
+    failure = f"; the last failed start: {model.last_start_failure}" if model.last_start_failure else ""
+    if "starting" in states:
+        return f"the engine of model {model.name} is starting{failure}"
+    if "backoff" in states:
+        return f"the engine of model {model.name} is down and will be started again{failure}"
+    return f"no worker is up for model {model.name}{failure}"

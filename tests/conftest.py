@@ -1,0 +1,61 @@
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from stokehold import Client
+from stokehold.link import blocking
+from stokehold.local import LocalSupervisor
+from stokehold_core import upkeep
+from stokehold_core.embedded import EmbeddedRedis
+from stokehold_core.settings.fleet import Fleet
+from stokehold_core.store import Store
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_own_stack(tmp_path_factory):
+    os.environ.pop("STOKEHOLD_REDIS_URL", None)
+    os.environ["STOKEHOLD_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    """A real, empty Redis. `stop()` and `start()` keep its data and its port."""
+    with EmbeddedRedis(tmp_path / "redis", settings={"appendfsync": "no"}) as server:
+        yield server
+
+
+@pytest.fixture
+def client(redis_server):
+    with Client(redis_server.url) as client:
+        yield client
+
+
+@pytest.fixture
+def register(redis_server):
+    """register(chat=fake_model()) makes models known, with no worker up."""
+
+    async def register(models):
+        async with Store(redis_server.url) as store:
+            await upkeep.register(store, Fleet(models=models))
+
+    return lambda **models: blocking(register(models))
+
+
+@pytest.fixture
+def supervise(redis_server, tmp_path):
+    """supervise(chat=fake_model()) starts a supervisor, and by default waits for its workers."""
+    folders = (tmp_path / f"supervisor-{number}" for number in itertools.count())
+    with ExitStack() as running:
+
+        def supervise(*, wait=True, tables=None, **models):
+            fleet = {"models": models} | (tables or {})
+            supervisor = running.enter_context(LocalSupervisor(redis_server.url, fleet, next(folders)))
+            return supervisor.wait_until_ready() if wait else supervisor
+
+        yield supervise
