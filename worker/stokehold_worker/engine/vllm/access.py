@@ -1,7 +1,6 @@
 """The only code that opens a URL or path named in a request. vLLM and its plugins get bytes from here."""
 
 import asyncio
-import posixpath
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -9,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 import pybase64
 
+from stokehold_core.allowlist import url_is_listed
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.requests import Conversation
 from stokehold_core.settings.model import ModelSettings
@@ -20,7 +20,7 @@ _FETCH_SECONDS = 30  # under a model's hang_seconds, since the engine shows no p
 
 class Access:
     def __init__(self, model: ModelSettings) -> None:
-        self._prefixes = [httpx.URL(prefix) for prefix in model.allow_urls]
+        self._prefixes = model.allow_urls
         self._folders = [Path(folder).expanduser().resolve() for folder in model.allow_paths]
         self._http = httpx.AsyncClient(follow_redirects=False, timeout=_FETCH_SECONDS)
 
@@ -65,7 +65,7 @@ class Access:
             url = httpx.URL(address)
         except (httpx.InvalidURL, ValueError):
             raise InvalidRequest(f"{address!r:.200} is not a URL") from None
-        if not any(_under(url, prefix) for prefix in self._prefixes):
+        if not url_is_listed(address, self._prefixes):
             raise InvalidRequest(f"the URL {_shown(url)} is not under the model's allow_urls")
         return url
 
@@ -109,16 +109,6 @@ class Access:
             else:
                 raise InvalidRequest(f"input[{index}].content must be a string or a list of parts")
         return copy
-
-
-def _under(url: httpx.URL, prefix: httpx.URL) -> bool:
-    if (url.scheme, url.host, url.port) != (prefix.scheme, prefix.host, prefix.port):
-        return False
-    # A server may decode and tidy the path before it looks it up.
-    path = unquote(url.path).replace("\\", "/")
-    if any(segment.split(";")[0] == ".." for segment in path.split("/")):
-        return False
-    return posixpath.join(path, "").startswith(posixpath.join(prefix.path, ""))
 
 
 def _shown(url: httpx.URL) -> str:

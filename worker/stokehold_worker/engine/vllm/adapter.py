@@ -38,7 +38,7 @@ class VllmEngine:
     def __init__(self, model: ModelSettings) -> None:
         self._model = model
         self._resources = AsyncExitStack()
-        self._errors = self._resources.enter_context(ErrorLog())
+        self._errors = ErrorLog()
         self._llm: Any = None
         self._generator: Generator | None = None
         self._pooler: Pooler | None = None
@@ -50,17 +50,18 @@ class VllmEngine:
     async def start(cls, model: ModelSettings) -> Self:
         source = locate(model)
         environment.before_import(model, source)
+        cards_were_busy = failures.cards_are_busy()
         engine = cls(model)
         try:
-            with engine._errors.installed():
-                await engine._load(source)
+            engine._resources.enter_context(engine._errors)
+            await engine._load(source)
             await engine._warm_up()
         except BaseException as error:
             reported = engine._errors.first()
             await engine.close()
             if isinstance(error, StartFailure) or not isinstance(error, Exception):
                 raise
-            raise failures.explain(error, reported) from error
+            raise failures.explain(error, reported, cards_were_busy) from error
         gc.collect()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

@@ -1,5 +1,6 @@
 """Adds the pieces of a generation up to its result, so that a stream and its result cannot disagree."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from stokehold_core.results import Choice, Logprob, Usage
 from stokehold_worker.engine.interface import Delta, Generation
 
-_LOWEST_LOGPROB = -9999.0
+_INFINITY = 9999.0  # as OpenAI writes it
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class _Draft:
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    ran_out: bool = False
 
 
 class Answer:
@@ -46,6 +48,7 @@ class Answer:
             if piece.finish_reason:
                 if piece.finish_reason in ("error", "abort"):
                     raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
+                self._drafts[piece.index].ran_out = piece.finish_reason == "length"
                 if with_text:
                     delta["finish_reason"] = piece.finish_reason
                     if piece.stop_reason is not None:
@@ -59,6 +62,8 @@ class Answer:
         calls = [{"index": index} | call for index, call in enumerate(message.get("tool_calls") or ())]
         delta = {"text": message.get("content"), "reasoning": message.get("reasoning"), "tool_calls": calls}
         delta |= {key: choice.get(key) for key in ("finish_reason", "stop_reason")}
+        if delta["finish_reason"] and self._drafts[choice["index"]].ran_out:
+            delta["finish_reason"] = "length"  # vLLM says "tool_calls" even of a call that is cut short
         if delta := {key: value for key, value in delta.items() if value or value == 0}:
             self.add({"index": choice["index"]} | delta)
 
@@ -71,7 +76,7 @@ class Answer:
         if self._on_delta:
             self._on_delta(delta)
 
-    def result(self, truncated: bool) -> Generation:
+    def result(self, truncated: bool, decode: Callable[[list[int]], str]) -> Generation:
         first = self._first
         choices = [
             Choice(
@@ -90,9 +95,9 @@ class Answer:
             completion_tokens=self._completion_tokens,
             cached_tokens=first.num_cached_tokens or 0,
         )
-        return Generation(choices, usage, None, truncated)
+        return Generation(choices, usage, self._prompt_logprobs(decode), truncated)
 
-    def prompt_logprobs(self, decode: Callable[[list[int]], str]) -> list[Logprob] | None:
+    def _prompt_logprobs(self, decode: Callable[[list[int]], str]) -> list[Logprob] | None:
         if self.prompt_alternatives is None:
             return None
         ids, steps = self._first.prompt_token_ids, self._first.prompt_logprobs
@@ -125,12 +130,9 @@ def logprobs(
 
 
 def _entry(token_id: int, found: Any) -> dict[str, Any]:
-    value = found.logprob
     token = f"token_id:{token_id}" if found.decoded_token is None else found.decoded_token
-    return {
-        "token": token,
-        "logprob": min(max(value, _LOWEST_LOGPROB), -_LOWEST_LOGPROB) if value == value else None,
-    }
+    value = None if math.isnan(found.logprob) else min(max(found.logprob, -_INFINITY), _INFINITY)
+    return {"token": token, "logprob": value}
 
 
 def _records(entries: list[dict[str, Any]]) -> list[Logprob]:

@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,7 +24,9 @@ _RESERVED = frozenset({
     "data", "documents", "input", "messages", "prompt", "prompt_embeds", "queries",
     "ec_transfer_params", "kv_transfer_params",
     "embed_dtype", "encoding_format", "endianness", "stream_options", "task", "use_beam_search",
+    "extra_kwargs", "late_interaction_params", "output_kind",
 })  # fmt: skip
+_VALIDATOR_NAME = re.compile(r"\.?function-\w+\[.*?\]")  # pydantic puts these in a field's path
 
 
 class Call:
@@ -56,15 +59,19 @@ class Call:
 
     def body(self, protocol: Any, fields: dict[str, Any]) -> Any:
         """vLLM's own request object, which checks what only vLLM knows."""
-        for key in self._params.extra or ():
+        extra = self.extra(protocol.model_fields) if self._params.extra else {}
+        return protocol(**fields, **extra, request_id=self.context.id, cache_salt=self.salt)
+
+    def extra(self, known: Collection[str]) -> dict[str, Any]:
+        extra = self._params.extra or {}
+        for key in extra:
             if key in _RESERVED or key in type(self._params).model_fields or key in self._params.synonyms:
                 raise InvalidRequest(f"extra cannot set {key!r}")
             if key not in self.serving.model.allow_extra:
                 raise InvalidRequest(f"extra holds {key!r:.100}, which is not in the model's allow_extra")
-            if key not in protocol.model_fields:
-                raise InvalidRequest(f"extra: {unknown('vLLM option', key, protocol.model_fields)}")
-        owned = {"request_id": self.context.id, "cache_salt": self.salt}
-        return protocol(**fields, **(self._params.extra or {}), **owned)
+            if key not in known:
+                raise InvalidRequest(f"extra: {unknown('vLLM option', key, known)}")
+        return extra
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         self.submitted = True
@@ -80,7 +87,7 @@ class Call:
         except Exception as error:
             cause = error.__cause__ if not str(error) and error.__cause__ else error  # vLLM's bare wrapper
             if isinstance(cause, pydantic.ValidationError):
-                raise InvalidRequest(describe(cause)) from None
+                raise InvalidRequest(_VALIDATOR_NAME.sub("", describe(cause))) from None
             if isinstance(cause, versions.BAD_INPUT):
                 raise InvalidRequest(f"{cause!s:.1000}") from error
             if not self.submitted and not isinstance(cause, MemoryError):

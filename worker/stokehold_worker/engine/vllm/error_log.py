@@ -1,15 +1,14 @@
 """Carries exceptions out of vLLM's child processes, which log their cause and then only exit.
 
 Each of them configures its logging from the file that VLLM_LOGGING_CONFIG_PATH names. Ours adds
-a handler that appends to a file which the worker holds open.
+a handler that appends to a file which the worker reads.
 """
 
 import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,49 +22,45 @@ _WRAPPERS = ("See root cause", "See stack trace", "EngineDeadError")
 class FatalErrors(logging.Handler):
     def __init__(self, filename: str) -> None:
         super().__init__()
-        self._descriptor = os.open(filename, os.O_WRONLY | os.O_APPEND)
+        self._filename = filename
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         if error and any(phrase in str(record.msg) for phrase in _FATAL):
-            os.write(self._descriptor, f"{describe(error)}\n".encode(errors="replace"))
+            with suppress(OSError), open(self._filename, "a", errors="replace") as file:
+                file.write(f"{describe(error)}\n")
 
 
 class ErrorLog:
+    """Processes that import vLLM while this is open report to it."""
+
     def __enter__(self) -> Self:
-        self._descriptor, self._path = tempfile.mkstemp(prefix="stokehold-errors-")
-        self._open = True
+        self._own = os.environ.get(_CONFIG_VARIABLE, "")
+        config = json.loads(Path(self._own).read_bytes()) if self._own else _console()
+        self._folder = tempfile.TemporaryDirectory(prefix="stokehold-")
+        self._errors = Path(self._folder.name, "errors")
+        config.setdefault("handlers", {})["fatal"] = {
+            "class": f"{__name__}.{FatalErrors.__name__}",
+            "filename": str(self._errors),
+            "level": "ERROR",
+        }
+        config.setdefault("loggers", {}).setdefault("vllm", {}).setdefault("handlers", []).append("fatal")
+        file = Path(self._folder.name, "logging.json")
+        file.write_text(json.dumps(config))
+        os.environ.update({_CONFIG_VARIABLE: str(file), "VLLM_CONFIGURE_LOGGING": "1"})
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open = False
-        os.close(self._descriptor)
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Processes that import vLLM inside this block report here. No file outlasts it."""
-        own = os.environ.get(_CONFIG_VARIABLE)
-        try:
-            config = json.loads(Path(own).read_bytes()) if own else _console()
-            config.setdefault("handlers", {})["fatal"] = {
-                "class": f"{__name__}.{FatalErrors.__name__}",
-                "filename": self._path,
-                "level": "ERROR",
-            }
-            config.setdefault("loggers", {}).setdefault("vllm", {}).setdefault("handlers", []).append("fatal")
-            with tempfile.NamedTemporaryFile("w", prefix="stokehold-logging-", suffix=".json") as file:
-                json.dump(config, file)
-                file.flush()
-                os.environ.update({_CONFIG_VARIABLE: file.name, "VLLM_CONFIGURE_LOGGING": "1"})
-                yield
-        finally:
-            os.environ[_CONFIG_VARIABLE] = own or ""
-            os.unlink(self._path)
+        os.environ[_CONFIG_VARIABLE] = self._own
+        self._folder.cleanup()
 
     def first(self) -> str | None:
         """The first real cause. Those after it are its echoes in the other processes."""
-        text = os.pread(self._descriptor, 2**16, 0).decode(errors="replace") if self._open else ""
-        return next((line for line in text.splitlines() if not any(w in line for w in _WRAPPERS)), None)
+        try:
+            lines = self._errors.read_text(errors="replace").splitlines()
+        except FileNotFoundError:
+            return None
+        return next((line for line in lines if not any(wrapper in line for wrapper in _WRAPPERS)), None)
 
 
 def _console() -> dict[str, Any]:

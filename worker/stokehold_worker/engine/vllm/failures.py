@@ -12,11 +12,12 @@ from stokehold_core import validation
 from stokehold_worker.engine.interface import StartFailure
 
 _PASSING = re.compile(
-    r"address already in use|EADDRINUSE|Free memory on device|Available memory on node|memory profiling"
-    r"|busy or unavailable|No space left|Connect(ion)?\w*Error|ReadError|Timeout|timed out|couldn't connect"
-    r"|RemoteProtocolError|LocalEntryNotFound|IncompleteSnapshot|Server error|Too Many Requests",
+    r"address already in use|EADDRINUSE|Available memory on node|memory profiling|busy or unavailable"
+    r"|No space left|Connect(ion)?\w*Error|ReadError|(Read|Connect)Timeout|TimeoutError|timed out"
+    r"|couldn't connect|RemoteProtocolError|LocalEntryNotFound|Server error|Too Many Requests",
     re.IGNORECASE,
 )
+_FREE_MEMORY = re.compile(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)")
 _TOO_BIG = re.compile(
     r"out of memory|OutOfMemory|No available memory for the cache|KV cache is needed|Cannot auto-fit",
     re.IGNORECASE,
@@ -25,7 +26,7 @@ _LASTING = re.compile(
     r"^(Value|Type|Key|Attribute|Validation|NotImplemented|FileNotFound|Import|ModuleNotFound|Safetensor"
     r"|VLLMValidation|LoRAAdapterNotFound)Error|Cannot find any model weights|does not appear to have"
 )
-_BUSY_SHARE = 0.05  # of a card's memory: above an idle driver or a sleeping engine
+_BUSY_SHARE = 0.1  # of a card's memory: above an idle driver or a sleeping engine
 _RELEASE_SECONDS = 5  # for our own dead processes to give their memory back
 
 
@@ -46,26 +47,28 @@ def _line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(text.split())[:700]}"
 
 
-def explain(error: Exception, reported: str | None) -> StartFailure:
+def explain(error: Exception, reported: str | None, cards_were_busy: bool) -> StartFailure:
     """`reported` is what a child process logged, in which case `error` is only vLLM's wrapper."""
     cause = reported or describe(error)
     if "Failed to infer device type" in cause and not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return StartFailure("this build of vLLM needs a GPU, and the worker has none", fatal=True)
+    if free := _FREE_MEMORY.search(cause):  # fatal where even an empty card has less than was asked for
+        return StartFailure(cause, fatal=float(free[1]) > 0.98 * float(free[2]))
     if _PASSING.search(cause):
         return StartFailure(cause, fatal=False)
     if _TOO_BIG.search(cause):
-        if _others_hold_our_cards():
+        if cards_were_busy or cards_are_busy(wait=_RELEASE_SECONDS):
             return StartFailure(f"another process holds the GPU's memory: {cause}", fatal=False)
         return StartFailure(f"the model does not fit: {cause}", fatal=True)
     return StartFailure(cause, fatal=bool(_LASTING.search(cause)))
 
 
-def _others_hold_our_cards() -> bool:
+def cards_are_busy(wait: float = 0) -> bool:
     cards = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
-    deadline = time.monotonic() + _RELEASE_SECONDS
+    deadline = time.monotonic() + wait
     try:
         while any(_used_share(card) > _BUSY_SHARE for card in cards):
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 return True
             time.sleep(0.25)
     except pynvml.NVMLError:

@@ -7,7 +7,7 @@ response model and its JSON.
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import orjson
@@ -15,6 +15,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.inputs import tokens_input
+from vllm.renderers.hf import ChatTemplateResolutionError
 from vllm.sampling_params import RequestOutputKind
 
 from stokehold_core.errors import InvalidRequest
@@ -39,16 +40,14 @@ class Generator:
         self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None
     ) -> Generation:
         call = _GenerateCall(self._serving, request, context, on_delta)
+        run = call.chat if request.is_chat else call.complete
         try:
             with call.refusals():
-                truncated = await (
-                    call.chat(request.input) if request.is_chat else call.complete(request.input)
-                )
-        finally:
-            await call.hang_up()
-        generation = call.answer.result(truncated)
-        generation.prompt_logprobs = call.answer.prompt_logprobs(call.decode)
-        return generation
+                truncated = await run(request.input)
+        except BaseException:
+            await call.abort()
+            raise
+        return call.answer.result(truncated, call.decode)
 
 
 class _GenerateCall(Call):
@@ -63,6 +62,7 @@ class _GenerateCall(Call):
         self.params: GenerateParams = request.params
         self.answer = Answer(request.size, on_delta)
         self._streams = on_delta is not None
+        self._is_chat = request.is_chat
         self._parsed = False
         self._prompt: Any = None
         self._outputs: AsyncGenerator[Any, None] | None = None
@@ -75,10 +75,8 @@ class _GenerateCall(Call):
         if params.echoes:
             self.answer.echo = prompt if isinstance(prompt, str) else self.decode(prompt)
         fields = sampling_fields(params) | {"logprobs": params.logprob_count, "echo": params.echoes}
-        if params.extra or self.model_config.is_encoder_decoder:
-            body = self.body(
-                CompletionRequest, fields | {"prompt": prompt if params.extra and not truncated else ids}
-            )
+        if params.extra:
+            body = self.body(CompletionRequest, fields | {"prompt": ids})
             body.stream = True  # the handler then returns as soon as it has prepared the request
             accepted(await self.through(handler).create_completion(body))
         else:
@@ -95,35 +93,57 @@ class _GenerateCall(Call):
         params, tokens = self.params, self.serving.tokens
         if tokens.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer, so it takes no conversation")
-        handler = self.through(self.serving.handlers.openai_serving_chat)
-        room = tokens.room(params.max_tokens or 1)
+        reserved = params.max_tokens or 1
+        room = tokens.room(reserved)
         keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
-        fields = sampling_fields(params, chat=True) | {"truncate_prompt_tokens": keep}
-        body = self.body(
-            ChatCompletionRequest, fields | {"messages": await self.serving.access.inline_media(conversation)}
-        )
-        parser = handler.parser_cls
-        self._parsed = parser is not None and bool(body.tools or parser.reasoning_parser_cls)
-        body.stream = self._streams or not self._parsed
+        messages = await self.serving.access.inline_media(conversation)
         try:
-            response = await handler.create_chat_completion(body)
+            response = await self._converse(messages, keep)
         except Exception as error:
-            if type(error).__name__ != "ChatTemplateResolutionError":  # its module differs between releases
-                raise
-            setting = f"[models.{self.serving.model.name}.engine]"
-            raise InvalidRequest(
-                f"this model has no chat template: send a plain prompt, or set chat_template in {setting}"
-            ) from None
-        self._raise_swallowed()
-        accepted(response)
+            raise await self._reworded(error, messages, reserved) from error.__cause__
         if not self._parsed:
             await self._read_outputs()
-        elif body.stream:
+        elif self._streams:
             await self._read_chunks(response)
         else:
             for choice in response.choices:
                 self.answer.add_parsed(choice.model_dump(exclude={"logprobs"}))
-        return keep is not None and await self._was_cut(keep)
+        if keep is None or len(self._prompt.get("prompt_token_ids", ())) < keep:
+            return False
+        length = await self._uncut_length()
+        return length is None or length > keep
+
+    async def _converse(self, messages: Any, keep: int | None, *, only_prepare: bool = False) -> Any:
+        handler = self.through(self.serving.handlers.openai_serving_chat)
+        fields = sampling_fields(self.params, chat=True) | {"truncate_prompt_tokens": keep}
+        body = self.body(ChatCompletionRequest, fields | {"messages": messages})
+        parser = handler.parser_cls
+        self._parsed = parser is not None and bool(body.tools or parser.reasoning_parser_cls)
+        body.stream = self._streams or not self._parsed or only_prepare
+        response = await handler.create_chat_completion(body)
+        self._raise_swallowed()
+        return accepted(response)
+
+    async def _reworded(self, error: Exception, messages: Any, reserved: int) -> Exception:
+        if isinstance(error, ChatTemplateResolutionError):
+            table = f"[models.{self.serving.model.name}.engine]"
+            return InvalidRequest(
+                f"this model has no chat template: send a prompt, or set chat_template in {table}"
+            )
+        tokens = self.serving.tokens
+        # vLLM stops counting at the limit, and the user needs to know how much to cut.
+        too_long = getattr(error, "parameter", None) in ("input_tokens", "input_text")
+        if too_long and getattr(error, "value", 0) <= tokens.most_characters:
+            with suppress(Exception):
+                await self._converse(messages, tokens.room(reserved), only_prepare=True)
+                if length := await self._uncut_length():
+                    return tokens.too_long(f"{length} tokens", reserved)
+        return error
+
+    async def _uncut_length(self) -> int | None:
+        text, tokens = self._prompt.get("prompt"), self.serving.tokens
+        special = bool(self.params.add_special_tokens)
+        return await tokens.run(len(text), tokens.count, text, special) if text else None
 
     def generate(self, prompt: Any, sampling: Any, request_id: object = None, **options: Any) -> Any:
         """What a handler calls, in place of the engine's own. Nothing runs until the outputs are read."""
@@ -131,6 +151,8 @@ class _GenerateCall(Call):
         self.answer.alternatives = sampling.num_logprobs
         self.answer.prompt_alternatives = sampling.prompt_logprobs
         sampling.output_kind = RequestOutputKind.DELTA if self._streams else RequestOutputKind.FINAL_ONLY
+        if not self._is_chat and sampling.structured_outputs:
+            options["reasoning_ended"] = True  # or a reasoning model's constraint waits for a "</think>"
         self._prompt = prompt
         self._outputs = self.serving.llm.generate(prompt, sampling, self.context.id, **self.options(options))
         return self._overheard(self._outputs)
@@ -166,20 +188,11 @@ class _GenerateCall(Call):
         if self._failure:
             raise self._failure
 
-    async def _was_cut(self, keep: int) -> bool:
-        if len(self._prompt.get("prompt_token_ids", ())) < keep:
-            return False
-        text, tokens = self._prompt.get("prompt"), self.serving.tokens
-        return (
-            not text
-            or await tokens.run(len(text), tokens.count, text, bool(self.params.add_special_tokens)) > keep
-        )
-
     def decode(self, ids: list[int]) -> str:
         tokenizer = self.serving.tokens.tokenizer
         return tokenizer.decode(ids) if tokenizer else "".join(f"token_id:{token}" for token in ids)
 
-    async def hang_up(self) -> None:
-        """Closing unfinished outputs is what aborts the request in the engine."""
-        if self._outputs is not None:
+    async def abort(self) -> None:
+        if self._outputs is not None and not self.serving.llm.errored:
             await self._outputs.aclose()
+            await self.serving.llm.abort(self.context.id)  # vLLM misses one cancelled while it is being added

@@ -25,7 +25,10 @@ async def staged(data: Any, access: Access, model_config: Any) -> AsyncIterator[
     if not isinstance(data, dict) or "data_format" not in data:
         yield _checked(data, access)
         return
-    data = _with_output(data, access)
+    options = _checked({key: value for key, value in data.items() if key != "data"}, access)
+    data = {"out_data_format": "b64_json"} | data | options
+    if data["out_data_format"] == "path" and not data.get("out_path"):  # it would write to the home folder
+        raise InvalidRequest('out_data_format "path" needs an out_path under the model\'s allow_paths')
     if data["data_format"] == "path" and (path := access.path(data.get("data"))).is_dir():
         yield data | {"data": str(path)}  # TerraMind takes a folder, with a file for each modality
         return
@@ -41,15 +44,6 @@ async def staged(data: Any, access: Access, model_config: Any) -> AsyncIterator[
 def forget(plugin: Any, request_id: str | None) -> None:
     """TerraTorch keeps a request's state until it succeeds, so a cancelled one's would stay for ever."""
     getattr(plugin, "requests_cache", {}).pop(request_id, None)
-
-
-def _with_output(data: dict[str, Any], access: Access) -> dict[str, Any]:
-    data = {"out_data_format": "b64_json"} | data
-    if data.get("out_path") is not None:
-        return data | {"out_path": str(access.path(data["out_path"]))}
-    if data["out_data_format"] == "path":
-        raise InvalidRequest('out_data_format "path" needs an out_path under the model\'s allow_paths')
-    return data
 
 
 async def _image(data: dict[str, Any], access: Access) -> bytes:

@@ -9,10 +9,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 from numpy.typing import NDArray
-from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
 from vllm.entrypoints.pooling.pooling.protocol import IOProcessorRequest
 from vllm.entrypoints.pooling.scoring.protocol import ScoreQueriesDocumentsRequest
 from vllm.inputs import tokens_input
@@ -129,10 +129,7 @@ class Pooler:
     def _pooling_params(
         self, call: Call, task: str, params: EmbedParams | PoolParams, use_activation: bool | None
     ) -> Any:
-        if params.extra:
-            pooling = call.body(EmbeddingCompletionRequest, {"input": " "}).to_pooling_params()
-        else:
-            pooling = PoolingParams()
+        pooling = msgspec.convert(call.extra(PoolingParams.__struct_fields__), PoolingParams)
         pooling.task, pooling.use_activation = task, use_activation
         # Some clients always send `dimensions`, and the full width needs no support from the model.
         whole = task == "embed" and params.dimensions == self._width and not self._config.is_matryoshka
@@ -203,6 +200,9 @@ class _PoolCall(Call):
         async with aclosing(outputs):
             async for output in outputs:
                 data = versions.pooled(output)
+                # An embed job's rows fail one by one, in the worker. Other results have no place for that.
+                if isinstance(self._params, PoolParams) and not data.isfinite().all():
+                    raise RuntimeError("the model's output holds NaN or infinity")
                 output.outputs.data = activation(data) if activation else data
-                self.lengths.append(len(output.prompt_token_ids))
+                self.lengths.append(len(prompt.get("prompt_token_ids", ())))
                 yield output

@@ -1,6 +1,7 @@
 """Starts vLLM's engine and its serving handlers, as `vllm serve` does, but with no HTTP server."""
 
 import json
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
 
 def _defaults(model: ModelSettings) -> dict[str, Any]:
     table: dict[str, Any] = {"served_model_name": model.name, "scheduling_policy": "priority"}
+    table["seed"] = secrets.randbits(31)  # vLLM's is 0, so replicas would sample the same answers
     if current_platform.is_cpu():
         table |= _ON_CPU
     if model.share and current_platform.is_sleep_mode_available():

@@ -29,7 +29,7 @@ class Tokens:
         self._lower_case = (config.encoder_config or {}).get("do_lower_case", False)
         self._thread = ThreadPoolExecutor(1, "tokenise")  # each further thread would copy the tokenizer
         longest_token = self.tokenizer.max_chars_per_token if self.tokenizer else 0
-        self._most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
+        self.most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
 
     async def run(self, characters: int, work: Callable[..., T], *args: Any) -> T:
         """Work on this much text, kept off the loop when it is long enough to hold up other requests."""
@@ -57,25 +57,29 @@ class Tokens:
     def _encode(self, text: str, params: Params, keep: int | None, left: bool) -> Fitted:
         if self.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer, so it takes no text")
-        cut = len(text) > self._most_characters
+        cut = len(text) > self.most_characters
         if cut:
             if keep is None:
                 raise self.too_long(f"{len(text)} characters")
-            text = text[-self._most_characters :] if left else text[: self._most_characters]
+            text = text[-self.most_characters :] if left else text[: self.most_characters]
         if self._lower_case:
             text = text.lower()
         special = params.add_special_tokens is not False
-        ids = self.tokenizer.encode(text, add_special_tokens=special, truncation=False)
+        ids = self._ids(text, special)
         if keep is not None and len(ids) > keep and params.truncation_side is None:
             # The tokenizer's own truncation keeps the special tokens at both ends.
-            ids, cut = (
-                self.tokenizer.encode(text, add_special_tokens=special, truncation=True, max_length=keep),
-                True,
-            )
+            ids, cut = self._ids(text, special, keep), True
         return Fitted(ids, cut)
 
+    def _ids(self, text: str, special: bool, most: int = 2**31) -> list[int]:
+        # With no length at all, the tokenizer logs a false alarm about a long text.
+        ids: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=special, truncation=True, max_length=most
+        )
+        return ids
+
     def count(self, text: str, special: bool) -> int:
-        return len(self.tokenizer.encode(text[: self._most_characters], add_special_tokens=special))
+        return len(self._ids(text[: self.most_characters], special))
 
     def room(self, reserved: int) -> int:
         if reserved >= self.limit:
