@@ -1,0 +1,47 @@
+"""How far each bulk run has come, for the fleet page. A run never reads it back: it trusts its disk."""
+
+from typing import Literal
+
+from stokehold_core.connection import text, translating
+from stokehold_core.results import Record
+from stokehold_core.store.keys import key
+from stokehold_core.store.store import Store
+
+_SILENCE_SECONDS = 60  # a killed runner's record goes after this long
+_ENDED_SECONDS = 3600
+_MAX_RUNS = 100
+_MAX_NAME_LENGTH = 200
+
+
+class RunProgress(Record):
+    id: str  # the same when the run resumes
+    name: str  # the output's last path part: a whole path or URL may hold a secret
+    model: str
+    tenant: str
+    state: Literal["running", "finished", "stopped"] = "running"
+    started_at: float
+    total: int | None = None  # rows, where they can be counted ahead
+    ok: int = 0
+    failed: int = 0
+    rows_per_second: float = 0
+
+
+@translating
+async def report_run(store: Store, run: RunProgress) -> None:
+    """A runner calls this every few seconds, and once at its end."""
+    run = run.model_copy(update={"name": run.name[:_MAX_NAME_LENGTH].encode(errors="replace").decode()})
+    seconds = _SILENCE_SECONDS if run.state == "running" else _ENDED_SECONDS
+    async with store.redis.pipeline() as writes:
+        writes.set(key("run", run.id), run.model_dump_json(), ex=seconds)
+        writes.zadd(key("runs"), {run.id: run.started_at})
+        writes.zremrangebyrank(key("runs"), 0, -_MAX_RUNS - 1)
+        writes.expire(key("runs"), _ENDED_SECONDS)
+        await writes.execute()
+
+
+@translating
+async def recent_runs(store: Store) -> list[RunProgress]:
+    """Newest first."""
+    ids: list[bytes] = await store.redis.zrange(key("runs"), 0, -1, desc=True)  # type: ignore[assignment]
+    stored = await store.redis.mget([key("run", text(id)) for id in ids]) if ids else []
+    return [RunProgress.model_validate_json(run) for run in stored if run]
