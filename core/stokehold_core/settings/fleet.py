@@ -1,5 +1,6 @@
 """The fleet file as a whole."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -26,4 +27,5 @@ class Fleet(Strict):
 
 
 def load_fleet(source: str | Path) -> Fleet:
-    return validated(Fleet, tomllib.loads(Path(source).read_text("utf-8-sig")))
+    parse = json.loads if Path(source).suffix == ".json" else tomllib.loads
+    return validated(Fleet, parse(Path(source).read_text("utf-8-sig")))

@@ -1,0 +1,8 @@
+"""Starts a fleet's workers, each in a process of its own, and keeps them running.
+
+It imports neither torch nor vLLM, so a process that ends gives all of its GPU memory back.
+"""
+
+from stokehold_worker.supervisor.supervisor import supervise
+
+__all__ = ["supervise"]

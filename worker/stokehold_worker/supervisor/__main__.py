@@ -1,0 +1,19 @@
+"""`python -m stokehold_worker.supervisor FLEET_FILE`"""
+
+import argparse
+import logging
+import sys
+
+from stokehold_core.connection import find_redis_url
+from stokehold_core.errors import StokeholdError
+from stokehold_core.settings.fleet import load_fleet
+from stokehold_worker.supervisor import supervise
+
+parser = argparse.ArgumentParser(description="Run the workers of a fleet.")
+parser.add_argument("fleet", help="a fleet file, a Triton model.json, or a model id")
+source = parser.parse_args().fleet
+logging.basicConfig(level=logging.INFO)
+try:
+    sys.exit(supervise(load_fleet(source), find_redis_url()))
+except StokeholdError as error:
+    sys.exit(str(error))
