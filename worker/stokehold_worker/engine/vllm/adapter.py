@@ -68,12 +68,13 @@ class VllmEngine:
         return engine
 
     async def _load(self, source: Source) -> None:
-        from stokehold_worker.engine.vllm import packed
-        from stokehold_worker.engine.vllm.generation import Generator
-        from stokehold_worker.engine.vllm.pooling import Pooler
-        from stokehold_worker.engine.vllm.serving import serve
+        with environment.log_levels_kept():
+            from stokehold_worker.engine.vllm import packed
+            from stokehold_worker.engine.vllm.generation import Generator
+            from stokehold_worker.engine.vllm.pooling import Pooler
+            from stokehold_worker.engine.vllm.serving import serve
 
-        serving = await self._resources.enter_async_context(serve(self._model, source))
+            serving = await self._resources.enter_async_context(serve(self._model, source))
         self._llm = serving.llm
         self._count_steps()
         batch = self._llm.vllm_config.scheduler_config.max_num_seqs

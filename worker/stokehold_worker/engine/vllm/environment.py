@@ -1,6 +1,9 @@
 """Defaults for vLLM's environment variables. A value that the operator sets always wins."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 
 from stokehold_core.settings.model import ModelSettings
@@ -31,6 +34,19 @@ def before_import(model: ModelSettings, source: Source) -> None:
 
 def on_cpu() -> None:
     _default(_ON_CPU)
+
+
+@contextmanager
+def log_levels_kept() -> Iterator[None]:
+    """A library that vLLM imports sets the root logger to ERROR, which would silence the worker."""
+    root = logging.getLogger()
+    owners: list[logging.Logger | logging.Handler] = [root, *root.handlers]
+    levels = [owner.level for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, level in zip(owners, levels, strict=True):
+            owner.setLevel(level)
 
 
 def _installed_plugins() -> list[EntryPoint]:

@@ -56,9 +56,19 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
         tasks = tuple(await llm.get_supported_tasks())
         if "generate" not in tasks and llm.model_config.get_pooling_task(tasks) is None:
             raise StartFailure(f"the model neither generates nor pools; it offers {tasks}", fatal=True)
+        _limit_to_positions(llm.model_config)
         handlers = State()
         await versions.init_app_state(llm, handlers, args, tasks)
         yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation)
+
+
+def _limit_to_positions(config: Any) -> None:
+    """RoBERTa counts positions from after its padding id. vLLM's limit ignores that, and ends the engine."""
+    network = config.hf_config
+    learned = getattr(network, "position_embedding_type", "absolute") == "absolute"
+    if learned and network.model_type in ("roberta", "xlm-roberta", "camembert"):
+        positions = network.max_position_embeddings - network.pad_token_id - 1
+        config.max_model_len = min(config.max_model_len, positions)
 
 
 def _defaults(model: ModelSettings) -> dict[str, Any]:
