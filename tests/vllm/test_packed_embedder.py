@@ -39,7 +39,7 @@ def word_pieces(*added):
 
 
 def rules_for(tokenizer, max_tokens=1000):
-    return TextRules(tokenizer.to_str(), max_tokens, 10_000, tokenizer.get_vocab_size())
+    return TextRules(tokenizer.to_str(), max_tokens, tokenizer.get_vocab_size())
 
 
 def ids_of(encoded):
@@ -118,7 +118,7 @@ async def test_a_killed_tokeniser_is_replaced_and_closing_leaves_none(pool):
 
 
 async def test_a_tokeniser_that_cannot_start_fails_the_request():
-    pool = TokenizerPool(TextRules("not a tokenizer", 8, 80, 8), 2)
+    pool = TokenizerPool(TextRules("not a tokenizer", 8, 8), 2)
     with pytest.raises(RuntimeError, match="no tokeniser process could be started"):
         await pool.encode(["a"], Options(), 0)
 
@@ -128,7 +128,7 @@ import asyncio, sys
 from stokehold_worker.engine.vllm.packed.tokenizer_pool import Options, TextRules, TokenizerPool
 
 async def main():
-    pool = TokenizerPool(TextRules(sys.argv[1], 8, 80, 100), 1)
+    pool = TokenizerPool(TextRules(sys.argv[1], 8, 100), 1)
     print(await pool.encode(["a"], Options(), 0), flush=True)
     await asyncio.Event().wait()
 
@@ -195,9 +195,7 @@ async def test_rows_keep_their_place_across_chunks_and_refusals(packed, engine):
     assert (result.errors, result.truncated, result.prompt_tokens[2500]) == ({}, [5, 2500], 8)
 
 
-@pytest.mark.parametrize(
-    "params", [{"lora": "x"}, {"extra": {"x": 1}}, {"dimensions": 1}, {"truncate_prompt_tokens": 9}]
-)
+@pytest.mark.parametrize("params", [{"lora": "x"}, {"extra": {"x": 1}}, {"dimensions": 1}])
 async def test_parameters_that_it_cannot_honour_are_left_to_the_ordinary_path(packed, params):
     assert packed.covers(EmbedRequest.parse("a", {"truncate_prompt_tokens": 8}))
     assert not packed.covers(EmbedRequest.parse("a", params))

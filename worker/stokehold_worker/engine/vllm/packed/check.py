@@ -29,16 +29,14 @@ async def find_difference(packed: PackedEmbedder, ordinary: Embed, model: Packed
 
 
 def _requests(model: PackedModel) -> list[EmbedRequest]:
-    keep = min(8, model.rules.max_tokens)
+    keep, sizes = min(8, model.rules.max_tokens), model.allowed_dimensions
     variants: list[dict[str, Any]] = [
         {"truncate_prompt_tokens": -1},
         {"truncate_prompt_tokens": keep, "normalize": False},
         {"truncate_prompt_tokens": keep, "truncation_side": "left", "normalize": True},
         {"truncate_prompt_tokens": keep, "truncation_side": "right", "add_special_tokens": False},
+        {"truncate_prompt_tokens": keep, "dimensions": sizes[len(sizes) // 2]},
     ]
-    if model.allowed_dimensions:
-        shorter = model.allowed_dimensions[len(model.allowed_dimensions) // 2]
-        variants.append({"truncate_prompt_tokens": keep, "dimensions": shorter})
     requests = [EmbedRequest.parse([*_TEXTS, list(range(5, 17))], params) for params in variants]
     # Long enough to go to a tokeniser process, which is then warm for the first job.
     longest = {"truncate_prompt_tokens": min(256, model.rules.max_tokens)}

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ class PackedModel:
     tolerance: float  # how far rounding may move a vector, as a share of its length
     normalize: bool = True
     dimensions: int | None = None
-    allowed_dimensions: range | list[int] = range(0)
+    allowed_dimensions: Sequence[int] = ()
 
 
 class PackedEmbedder:
@@ -61,7 +61,6 @@ class PackedEmbedder:
         return (
             self._batcher.failure is None
             and not (params.lora or params.extra)
-            and (params.truncate_prompt_tokens or 0) <= self._model.rules.max_tokens
             and (params.dimensions is None or params.dimensions in self._model.allowed_dimensions)
         )
 
@@ -137,7 +136,7 @@ class PackedEmbedder:
             return await self._batcher.run(tokens.ids, tokens.lengths, priority)
         vectors = np.zeros((len(tokens.lengths), self._model.width), np.float32)
         taken = [length for length in tokens.lengths if length]
-        vectors[np.nonzero(tokens.lengths)] = await self._batcher.run(tokens.ids, taken, priority)
+        vectors[np.array(tokens.lengths) > 0] = await self._batcher.run(tokens.ids, taken, priority)
         return vectors
 
     async def _explain_refusals(

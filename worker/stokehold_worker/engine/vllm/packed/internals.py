@@ -46,15 +46,14 @@ async def describe(engine: Any) -> tuple[PackedModel, list[str]]:
         "it runs on several GPUs": config.parallel_config.world_size_across_dp > 1,
         "it is quantised": model.quantization is not None,
         "it has LoRA adapters": config.lora_config is not None,
-        "it embeds long texts in chunks": pooler.enable_chunked_processing,
         "it has no fast tokenizer": not hasattr(tokenizer, "backend_tokenizer"),
         "its tokenizer splits special tokens": getattr(tokenizer, "split_special_tokens", False),
     }.items():
         if holds:
             raise NotCovered(reason)
 
-    max_tokens, tolerance = pooler.max_embed_len or model.max_model_len, _TOLERANCE[str(model.dtype)]
-    (loaded,) = await engine.collective_rpc("packed_load", args=(max_tokens, tolerance))
+    tolerance = _TOLERANCE[str(model.dtype)]
+    (loaded,) = await engine.collective_rpc("packed_load", args=(model.max_model_len, tolerance))
     if "refusal" in loaded:
         raise NotCovered(loaded["refusal"])
 
@@ -64,8 +63,7 @@ async def describe(engine: Any) -> tuple[PackedModel, list[str]]:
 
     rules = TextRules(
         tokenizer=tokenizer.backend_tokenizer.to_str(),
-        max_tokens=max_tokens,
-        max_characters=max_tokens * tokenizer.max_chars_per_token,
+        max_tokens=loaded["max_tokens"],
         vocabulary=model.get_vocab_size(),
         lower_case=bool((model.encoder_config or {}).get("do_lower_case")),
         side=tokenizer.truncation_side,
@@ -80,7 +78,7 @@ async def describe(engine: Any) -> tuple[PackedModel, list[str]]:
         tolerance=tolerance,
         normalize=pooler.use_activation is not False,
         dimensions=pooler.dimensions,
-        allowed_dimensions=shorter if model.is_matryoshka else range(0),
+        allowed_dimensions=shorter if model.is_matryoshka else [loaded["width"]],
     ), loaded["notes"]
 
 
@@ -109,13 +107,13 @@ class PackedExtension:
 def _load(model: Any, max_tokens: int, tolerance: float) -> tuple[Any, dict[str, Any]]:
     weights = _weights(model)
     device = weights.words.device
-    if max_tokens > len(weights.positions):
-        raise NotCovered(f"max_model_len is over its {len(weights.positions)} positions")
+    max_tokens = min(max_tokens, len(weights.positions))  # vLLM forgets RoBERTa's offset
     if any(parameter.device != device for parameter in model.parameters()):
         raise NotCovered("some of its weights are offloaded")
     facts = {
         "width": weights.project(weights.words[:1]).shape[1],
         "on_gpu": device.type == "cuda",
+        "max_tokens": max_tokens,
         "notes": [],
     }
     if device.type == "cpu":

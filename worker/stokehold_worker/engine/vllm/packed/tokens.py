@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 ID_BYTES = 4  # ids travel as int32
 FRAME = struct.Struct("<QQ")  # the sizes of a message's JSON part and of its raw part
+_LONGEST_TEXT = 1_000_000  # characters; the ordinary path cuts or refuses a longer one unread
 _CACHED_WORDS = 250_000  # about 40 MB
 _LONGEST_CACHED_WORD = 48  # characters; longer runs, as in scripts with no spaces, seldom recur
 
@@ -26,7 +27,6 @@ class TextRules:
 
     tokenizer: str  # as in tokenizer.json
     max_tokens: int
-    max_characters: int
     vocabulary: int
     lower_case: bool = False
     side: Literal["left", "right"] = "right"
@@ -42,7 +42,7 @@ class Options(NamedTuple):
 
 class Tokens(NamedTuple):
     ids: bytes  # of all inputs, end to end
-    lengths: list[int]  # 0 for an input that the model cannot take
+    lengths: list[int]  # 0 for an input that is left to the ordinary path
     truncated: list[int]
 
 
@@ -81,45 +81,35 @@ class TextTokenizer:
         side = options.side or rules.side
         opening, closing = (self._opening, self._closing) if options.special_tokens else (b"", b"")
         room = max(0, keep - len(opening) - len(closing))
-        contents = self._contents([self._prepared(item, options) for item in inputs if isinstance(item, str)])
+        texts = self._contents(
+            [item for item in inputs if isinstance(item, str) and len(item) <= _LONGEST_TEXT]
+        )
 
         rows, truncated = [], []
         for index, item in enumerate(inputs):
-            is_text = isinstance(item, str)
-            if isinstance(item, str):
-                content = next(contents)
+            if not isinstance(item, str):
+                content, row = None, _as_bytes(item)
+            elif len(item) <= _LONGEST_TEXT:
+                content = next(texts)
                 row = opening + content + closing
-                too_wordy = len(item) > rules.max_characters
             else:
-                content = row = _as_bytes(item)
-                too_wordy = False
-            is_cut = 0 < keep < len(row)
-            if is_cut:
+                content, row = None, b""
+            if is_cut := 0 < keep < len(row):
                 # vLLM keeps a text's special tokens, unless the request names a side.
-                if is_text and not options.side:
+                if content is not None and not options.side:
                     row = opening + _cut(content, room, side) + closing
                 row = _cut(row, keep, side)
-            if (
-                (too_wordy and not keep)
-                or len(row) > rules.max_tokens * ID_BYTES
-                or ((self._has_foreign_ids or not is_text) and self._is_foreign(content))
-            ):
+            may_be_foreign = content is None or self._has_foreign_ids
+            if len(row) > rules.max_tokens * ID_BYTES or (may_be_foreign and self._is_foreign(row)):
                 row = b""
-            elif is_cut or (too_wordy and options.side):
+            elif is_cut:
                 truncated.append(index)
             rows.append(row)
         return Tokens(b"".join(rows), [len(row) // ID_BYTES for row in rows], truncated)
 
-    def _prepared(self, text: str, options: Options) -> str:
-        most = self._rules.max_characters
-        if len(text) > most:
-            if not options.keep:
-                return ""  # it is refused unread
-            if options.side:
-                text = text[-most:] if options.side == "left" else text[:most]
-        return text.lower() if self._rules.lower_case else text
-
     def _contents(self, texts: list[str]) -> Iterator[bytes]:
+        if self._rules.lower_case:
+            texts = [text.lower() for text in texts]
         if self._words is not None:
             look_up = self._words.__getitem__
             return (b"".join(map(look_up, text.split(" "))) for text in texts)
