@@ -32,6 +32,15 @@ async def register(store: Store, fleet: Fleet) -> None:
 
 async def keep_up(store: Store, fleet: Fleet) -> None:
     """Run until cancelled, through any outage of Redis."""
+    async with asyncio.TaskGroup() as chores:
+        chores.create_task(_tend_jobs(store, fleet))
+        if fleet.webhooks.allow:
+            from stokehold_core.webhooks import Sender  # its libraries are not part of the light client
+
+            chores.create_task(Sender(store, fleet.webhooks).run())
+
+
+async def _tend_jobs(store: Store, fleet: Fleet) -> None:
     default = ModelSettings.model_fields["lease_seconds"].default
     lease_seconds = max((model.lease_seconds for model in fleet.models.values()), default=default)
     connected: bool | None = None

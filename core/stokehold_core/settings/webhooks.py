@@ -1,9 +1,54 @@
-"""The `[webhooks]` table of the fleet file."""
+"""The `[webhooks]` table of the fleet file. The secret stays out of the file, in the environment."""
 
-from pydantic import Field
+import base64
+import binascii
+import os
+from typing import Annotated, Self
 
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from stokehold_core.allowlist import url_is_listed
 from stokehold_core.validation import Strict
+
+SECRET_VARIABLE = "STOKEHOLD_WEBHOOK_SECRET"
+
+_MIN_SECRET_BYTES = 24  # as the Standard Webhooks specification asks
+_ABOUT_A_DAY = (1, 5, 30, 120, 600, 1800, 3600, 7200, 14_400, 28_800, 28_800)
+
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
 class WebhookSettings(Strict):
     allow: list[str] = Field(default_factory=list)  # URL prefixes
+    timeout_seconds: Seconds = 15  # for one try, from connecting to the status line
+    retry_seconds: tuple[Seconds, ...] = _ABOUT_A_DAY  # the pause before each further try
+    max_pending: PositiveInt = 100_000  # for one receiver
+
+    @field_validator("allow")
+    @classmethod
+    def _urls_only(cls, prefixes: list[str]) -> list[str]:
+        for index, prefix in enumerate(prefixes):
+            if not url_is_listed(prefix, [prefix]):
+                raise ValueError(f"item {index} must be an http or https URL with no login in it")
+        return prefixes
+
+    @model_validator(mode="after")
+    def _never_unsigned(self) -> Self:
+        if self.allow and not signing_keys():
+            raise ValueError(
+                f"allow needs a secret to sign with: set {SECRET_VARIABLE}=whsec_$(openssl rand -base64 32)"
+            )
+        return self
+
+
+def signing_keys() -> list[bytes]:
+    """Several, separated by spaces, while a secret is rotated."""
+    secrets = os.environ.get(SECRET_VARIABLE, "").split()
+    rule = f"{SECRET_VARIABLE} must be whsec_ and then at least {_MIN_SECRET_BYTES} bytes in base64"
+    try:
+        keys = [base64.b64decode(secret.removeprefix("whsec_"), validate=True) for secret in secrets]
+    except binascii.Error:
+        raise ValueError(rule) from None
+    if any(len(key) < _MIN_SECRET_BYTES for key in keys):
+        raise ValueError(rule)
+    return keys
