@@ -1,0 +1,85 @@
+"""Puts the gateway together."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+
+from stokehold.gateway import health
+from stokehold.gateway.access import Keys
+from stokehold.gateway.errors import handle_errors
+from stokehold.gateway.replies import JsonResponse
+from stokehold.gateway.state import Gateway
+from stokehold_core import upkeep
+from stokehold_core.errors import Unavailable
+from stokehold_core.settings.fleet import Fleet
+
+logger = logging.getLogger(__name__)
+
+Chore = Callable[[Gateway], Coroutine[Any, Any, None]]
+
+# Tried in this order, so the busiest come first.
+ROUTERS: list[APIRouter] = [
+    health.router,
+]
+# Each runs until it is cancelled.
+CHORES: list[Chore] = [
+    lambda gateway: upkeep.keep_up(gateway.store, gateway.fleet),
+]
+
+
+def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
+    app = FastAPI(
+        title="Stokehold",
+        version="1",
+        lifespan=_lifespan,
+        default_response_class=JsonResponse,
+        redirect_slashes=False,
+        redoc_url=None,
+    )
+    app.state.keys = Keys(fleet.gateway)
+    app.state.gateway = Gateway(fleet, redis_url, data_dir)
+    handle_errors(app)
+    for router in ROUTERS:
+        app.include_router(router)
+    if origins := fleet.gateway.allow_origins:
+        anything = ["*"]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=anything,
+            allow_headers=anything,
+            expose_headers=anything,
+        )
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    gateway: Gateway = app.state.gateway
+    with suppress(Unavailable):  # so that the first request finds the models; upkeep reports an outage
+        await upkeep.register(gateway.store, gateway.fleet)
+    chores = [asyncio.create_task(_keep_running(chore, gateway)) for chore in CHORES]
+    gc.freeze()  # else each full collection walks every imported module, and all streams stall
+    try:
+        yield
+    finally:
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores)
+        await gateway.session.close()
+
+
+async def _keep_running(chore: Chore, gateway: Gateway) -> None:
+    while True:
+        try:
+            return await chore(gateway)
+        except Exception:
+            logger.exception("a background task failed, and starts again")
+            await asyncio.sleep(1)

@@ -1,0 +1,129 @@
+"""What the routes share: sorting a body's keys, and the call that comes of it."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import Params
+from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest
+from stokehold_core.status import PRIORITY_STEPS, Priority
+from stokehold_core.validation import unknown
+
+Json = dict[str, Any]
+AnyRequest = GenerateRequest | EmbedRequest | PoolRequest
+
+# Labels and hints that change no answer.
+IGNORED = (
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    route: "Route"
+    model: str  # as the caller spelt it
+    request: AnyRequest
+    priority: Priority
+    body: Json
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.request, GenerateRequest) and bool(self.request.params.stream)
+
+    def reply(self, job_id: str, result: Json) -> Json:
+        """Of `result` it reads `usage`, and `choices`, `vectors` (lists or packed) or `task` and `data`."""
+        return self.route.render(self, job_id, result)
+
+
+@dataclass(frozen=True)
+class Route:
+    params: type[Params]
+    own: tuple[str, ...]  # keys that `build` or `render` reads from the body
+    fixed: Mapping[str, tuple[Any, ...]]  # options that we lack, with the values that ask for nothing
+    build: Callable[[Json, Json], AnyRequest]  # from the body, and the parameters among its keys
+    render: Callable[[Call, str, Json], Json]
+
+    @cached_property
+    def _param_keys(self) -> frozenset[str]:
+        return frozenset(self.params.model_fields).union(self.params.synonyms).difference(self.own)
+
+    @cached_property
+    def _other_keys(self) -> frozenset[str]:
+        return frozenset(("model", "priority", *self.own, *IGNORED))
+
+    def parse(self, body: object, default_model: str | None, allow_extra: Collection[str]) -> Call:
+        if not isinstance(body, dict):
+            raise InvalidRequest("the body must be a JSON object")
+        model = model_in(body, default_model)
+        params, extra = {}, {}
+        for key, value in body.items():
+            if key in self._param_keys:
+                params[key] = value
+            elif key in self._other_keys:
+                continue
+            elif key in allow_extra:
+                extra[key] = value
+            elif key not in self.fixed:
+                raise InvalidRequest(unknown("key", key, self._param_keys | self._other_keys))
+            elif value is not None and value not in self.fixed[key]:
+                raise InvalidRequest(f"{key}: {value!r:.100} is not supported; leave it out")
+        if extra:
+            params["extra"] = object_in(params, "extra") | extra
+        return Call(self, model, self.build(body, params), _priority(body.get("priority")), body)
+
+
+def model_in(body: Json, default: str | None) -> str:
+    model = body.get("model") or default
+    if not isinstance(model, str):
+        raise InvalidRequest("model is required, as a string")
+    return model
+
+
+def required(body: Json, key: str, where: str = "") -> Any:
+    if body.get(key) is None:
+        raise InvalidRequest(f"{where}{key} is required")
+    return body[key]
+
+
+def object_in(body: Json, key: str) -> Json:
+    """An optional field that must be an object."""
+    value = body.get(key)
+    if not isinstance(value, dict | None):
+        raise InvalidRequest(f"{key} must be an object")
+    return value or {}
+
+
+def usage_of(*results: Json) -> Json:
+    prompt = completion = cached = 0
+    for result in results:
+        prompt += result["usage"].get("prompt_tokens", 0)
+        completion += result["usage"].get("completion_tokens", 0)
+        cached += result["usage"].get("cached_tokens", 0)
+    usage: Json = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if cached:
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    return usage
+
+
+def _priority(given: Any) -> Priority:
+    """One of our names, or vLLM's number, in which lower goes first."""
+    if given is None or type(given) is int:
+        return "normal" if not given else "high" if given < 0 else "low"
+    for name in PRIORITY_STEPS:
+        if given == name:
+            return name
+    raise InvalidRequest(f"priority must be an integer or one of {', '.join(PRIORITY_STEPS)}")

@@ -1,0 +1,135 @@
+"""/v1/embeddings, /pooling, /classify, /score and /rerank."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pybase64
+
+from stokehold.openai_format.call import Call, Json, Route, required, usage_of
+from stokehold.openai_format.generation import heading
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import EmbedParams, PoolParams
+from stokehold_core.requests import EmbedRequest, PoolRequest
+from stokehold_core.vectors import unpack_vectors
+
+_FIXED = {"cache_salt": (), "embed_dtype": ("float32",), "endianness": ("native", "little")}
+_SIDES = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
+_RESPELT = {"data_1": "text_1", "data_2": "text_2", "items": "documents"}
+
+
+def _check_encoding(body: Json) -> None:
+    if body.get("encoding_format") not in (None, "float", "base64"):
+        raise InvalidRequest(f"encoding_format must be float or base64, not {body['encoding_format']!r:.50}")
+
+
+def _texts(body: Json) -> Any:
+    if not isinstance(required(body, "input"), str | list):
+        raise InvalidRequest("input must be a string, a list of strings or token ids")
+    return body["input"]
+
+
+def _base64(numbers: Any) -> str:
+    return pybase64.b64encode_as_string(np.asarray(numbers, "<f4").tobytes())
+
+
+def _listing(prefix: str, call: Call, job_id: str, result: Json, data: list[Json]) -> Json:
+    return heading(f"{prefix}-{job_id}", "list", call.model) | {"data": data, "usage": usage_of(result)}
+
+
+def _build_embeddings(body: Json, params: Json) -> EmbedRequest:
+    _check_encoding(body)
+    # Whatever the caller asked for, bytes are the cheap way through Redis.
+    return EmbedRequest.parse(_texts(body), params | {"encoding_format": "base64"})
+
+
+def _render_embeddings(call: Call, job_id: str, result: Json) -> Json:
+    vectors = unpack_vectors(result["vectors"])
+    rows = map(_base64, vectors) if call.body.get("encoding_format") == "base64" else vectors.tolist()
+    data = [{"index": index, "object": "embedding", "embedding": row} for index, row in enumerate(rows)]
+    return _listing("embd", call, job_id, result, data)
+
+
+def _build_pooling(body: Json, params: Json) -> PoolRequest:
+    _check_encoding(body)
+    task = body.get("task")
+    if body.get("data") is not None:
+        if task not in (None, "plugin") or body.get("input") is not None:
+            raise InvalidRequest("data is for a plugin, so it goes with no input and no other task")
+        return PoolRequest.parse(body["data"], params, task="plugin")
+    if task in ("score", "rerank"):
+        raise InvalidRequest(f"the task {task} has a route of its own: /{task}")
+    if task == "plugin":
+        raise InvalidRequest("data is required for a plugin")
+    return PoolRequest.parse(_texts(body), params, task=task)
+
+
+def _render_pooling(call: Call, job_id: str, result: Json) -> Json:
+    if result["task"] == "plugin":
+        return {"request_id": f"pool-{job_id}", "created_at": int(time.time()), "data": result["data"]}
+    rows = [item["probs"] for item in result["data"]] if result["task"] == "classify" else result["data"]
+    if call.body.get("encoding_format") == "base64":
+        rows = map(_base64, rows)
+    data = [{"index": index, "object": "pooling", "data": row} for index, row in enumerate(rows)]
+    return _listing("pool", call, job_id, result, data)
+
+
+def _build_classify(body: Json, params: Json) -> PoolRequest:
+    return PoolRequest.parse(_texts(body), params, task="classify")
+
+
+def _render_classify(call: Call, job_id: str, result: Json) -> Json:
+    data = [
+        {"index": index, **item, "num_classes": len(item["probs"])}
+        for index, item in enumerate(result["data"])
+    ]
+    return _listing("classify", call, job_id, result, data)
+
+
+def _pairs(body: Json) -> Json:
+    given = [key for key in _SIDES if body.get(key) is not None]
+    pairs = {_RESPELT.get(key, key): body[key] for key in given}
+    if len(pairs) < len(given):
+        raise InvalidRequest(f"give the queries once and the documents once, not as {', '.join(given)}")
+    return pairs
+
+
+def _build_score(body: Json, params: Json) -> PoolRequest:
+    return PoolRequest.parse(_pairs(body), params, task="score")
+
+
+def _render_score(call: Call, job_id: str, result: Json) -> Json:
+    data = [{"index": index, "object": "score", "score": score} for index, score in enumerate(result["data"])]
+    return _listing("score", call, job_id, result, data)
+
+
+def _build_rerank(body: Json, params: Json) -> PoolRequest:
+    return PoolRequest.parse(_pairs(body), params, task="rerank")
+
+
+def _render_rerank(call: Call, job_id: str, result: Json) -> Json:
+    input: Any = call.request.input
+    results = [{"index": item["index"], "relevance_score": item["score"]} for item in result["data"]]
+    if call.body.get("return_documents") is not False:
+        for item in results:
+            item["document"] = {"text": input["documents"][item["index"]]}
+    return {"id": f"rerank-{job_id}", "model": call.model, "results": results, "usage": usage_of(result)}
+
+
+EMBEDDINGS = Route(EmbedParams, ("input", "encoding_format"), _FIXED, _build_embeddings, _render_embeddings)
+# GuideLLM asks every route for a stream, and reads plain JSON from this one.
+POOLING = Route(
+    PoolParams,
+    ("input", "data", "task", "encoding_format", "stream", "stream_options"),
+    _FIXED,
+    _build_pooling,
+    _render_pooling,
+)
+CLASSIFY = Route(PoolParams, ("input",), _FIXED, _build_classify, _render_classify)
+_FIXED_FOR_PAIRS = _FIXED | {
+    "encoding_format": ("float",),
+    "max_tokens_per_doc": (0,),
+    "max_tokens_per_query": (0,),
+}
+SCORE = Route(PoolParams, _SIDES, _FIXED_FOR_PAIRS, _build_score, _render_score)
+RERANK = Route(PoolParams, (*_SIDES, "return_documents"), _FIXED_FOR_PAIRS, _build_rerank, _render_rerank)

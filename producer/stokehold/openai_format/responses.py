@@ -1,0 +1,201 @@
+"""/v1/responses, without its stored state: a request becomes a conversation."""
+
+import time
+from typing import Any
+
+from stokehold.openai_format.call import Call, Json, Route, object_in, required, usage_of
+from stokehold.openai_format.generation import token_logprobs
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.params import GenerateParams
+from stokehold_core.requests import GenerateRequest
+from stokehold_core.validation import check_json
+
+_STATEFUL = ("background", "conversation", "previous_response_id", "prompt")
+_WITH_LOGPROBS = "message.output_text.logprobs"
+
+
+def _build(body: Json, params: Json) -> GenerateRequest:
+    check_json(body, "the body")  # the reply repeats parts of it
+    for key in _STATEFUL:
+        if body.get(key):
+            raise InvalidRequest(f"{key} needs stored responses, and none are kept: send the whole input")
+    object_in(body, "metadata")
+    if not isinstance(body.get("instructions"), str | None):
+        raise InvalidRequest("instructions must be a string")
+    messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+    messages += _conversation(required(body, "input"))
+    translated = {
+        "max_tokens": body.get("max_output_tokens"),
+        "tools": [_tool(tool) for tool in _objects(body.get("tools") or [], "tools")] or None,
+        "tool_choice": _tool_choice(body.get("tool_choice")),
+        "response_format": _response_format(object_in(object_in(body, "text"), "format")),
+        "reasoning_effort": object_in(body, "reasoning").get("effort"),
+    }
+    if isinstance(body.get("include"), list) and _WITH_LOGPROBS in body["include"]:
+        translated["logprobs"] = 0
+    request = GenerateRequest.parse(messages, params, translated)
+    if request.size > 1:
+        raise InvalidRequest("n: a response has one answer")
+    return request
+
+
+def _objects(items: object, where: str) -> list[Json]:
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise InvalidRequest(f"{where} must be a list of objects")
+    return items
+
+
+def _conversation(input: object) -> list[Json]:
+    messages: list[Json] = []
+    items = [{"role": "user", "content": input}] if isinstance(input, str) and input else input or []
+    for index, item in enumerate(_objects(items, "input")):
+        at = f"input[{index}]."
+        match item.get("type") or "message":
+            case "message":
+                role = required(item, "role", at)
+                content = _content(required(item, "content", at), f"{at}content")
+                messages.append({"role": "system" if role == "developer" else role, "content": content})
+            case "function_call":
+                function = {key: required(item, key, at) for key in ("name", "arguments")}
+                call = {"id": required(item, "call_id", at), "type": "function", "function": function}
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": None})
+                messages[-1].setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                content = _content(required(item, "output", at), f"{at}output")
+                call_id = required(item, "call_id", at)
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+            case "reasoning":  # chat templates leave out the thoughts of earlier turns
+                pass
+            case other:
+                raise InvalidRequest(f"{at}type: {other!r:.50} is not supported")
+    if not messages:
+        raise InvalidRequest("input is empty")
+    return messages
+
+
+def _content(content: object, where: str) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    parts: list[Json] = []
+    for index, part in enumerate(_objects(content, where)):
+        at = f"{where}[{index}]."
+        match part.get("type"):
+            case "input_text" | "output_text" | "text":
+                parts.append({"type": "text", "text": required(part, "text", at)})
+            case "refusal":
+                parts.append({"type": "text", "text": required(part, "refusal", at)})
+            case "input_image":
+                parts.append({"type": "image_url", "image_url": {"url": required(part, "image_url", at)}})
+            case other:
+                raise InvalidRequest(f"{at}type: {other!r:.50} is not supported")
+    return parts
+
+
+def _tool(tool: Json) -> Json:
+    if tool.get("type") != "function":
+        raise InvalidRequest(f"tools: only functions are supported, not {tool.get('type')!r:.50}")
+    required(tool, "name", "tools: a function's ")
+    return {"type": "function", "function": _picked(tool, "name", "description", "parameters", "strict")}
+
+
+def _tool_choice(choice: Any) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    return {"type": "function", "function": {"name": required(choice, "name", "tool_choice.")}}
+
+
+def _response_format(format: Json) -> Json | None:
+    if format.get("type") != "json_schema":
+        return format or None
+    return {"type": "json_schema", "json_schema": _picked(format, "name", "description", "schema", "strict")}
+
+
+def _picked(fields: Json, *keys: str) -> Json:
+    return {key: fields[key] for key in keys if fields.get(key) is not None}
+
+
+def text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def message_item(id: str, parts: list[Json], status: str) -> Json:
+    return {"type": "message", "id": f"msg_{id}", "role": "assistant", "status": status, "content": parts}
+
+
+def reasoning_item(id: str, parts: list[Json], status: str) -> Json:
+    return {"type": "reasoning", "id": f"rs_{id}", "status": status, "summary": [], "content": parts}
+
+
+def call_item(id: str, call_id: str | None, function: Json, status: str) -> Json:
+    item = {"type": "function_call", "id": f"fc_{id}", "call_id": call_id or f"call_{id}", "status": status}
+    return item | function
+
+
+def status_of(choice: Json) -> str:
+    return "incomplete" if choice.get("finish_reason") == "length" else "completed"
+
+
+def response(call: Call, job_id: str, output: list[Json], result: Json | None) -> Json:
+    """With no result, a response that is still in progress."""
+    body, params = call.body, call.request.params
+    assert isinstance(params, GenerateParams)
+    status = status_of(result["choices"][0]) if result else "in_progress"
+    return {
+        "id": f"resp_{job_id}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": call.model,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": output,
+        "usage": _usage(result) if result else None,
+        "instructions": body.get("instructions"),
+        "max_output_tokens": params.max_tokens,
+        "metadata": body.get("metadata") or {},
+        "parallel_tool_calls": params.parallel_tool_calls is not False,
+        "previous_response_id": None,
+        "store": False,
+        "temperature": params.temperature,
+        "text": body.get("text") or {"format": {"type": "text"}},
+        "tool_choice": body.get("tool_choice") or "auto",
+        "tools": body.get("tools") or [],
+        "top_p": params.top_p,
+    }
+
+
+def _usage(result: Json) -> Json:
+    usage = usage_of(result)
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": usage.get("prompt_tokens_details", {"cached_tokens": 0}),
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage["total_tokens"],
+    }
+
+
+def _render(call: Call, job_id: str, result: Json) -> Json:
+    [choice] = result["choices"]
+    status, calls, output = status_of(choice), choice.get("tool_calls") or (), []
+    if thoughts := choice.get("reasoning"):
+        output.append(reasoning_item(job_id, [{"type": "reasoning_text", "text": thoughts}], status))
+    if choice["text"] or not calls:
+        part = text_part(choice["text"], token_logprobs(choice.get("logprobs") or []))
+        output.append(message_item(job_id, [part], status))
+    for index, tool in enumerate(calls):
+        output.append(call_item(f"{job_id}_{index}", tool.get("id"), tool["function"], status))
+    return response(call, job_id, output, result)
+
+
+RESPONSES = Route(
+    GenerateParams,
+    own=(
+        *("input", "instructions", "include", "max_output_tokens", "reasoning", "stream_options", "text"),
+        *("tool_choice", "tools", *_STATEFUL),
+    ),
+    fixed={"cache_salt": (), "max_tool_calls": (), "truncation": ("disabled",)},
+    build=_build,
+    render=_render,
+)
