@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from celery import Celery
 
-PATIENCE = 90  # seconds; reached only when a test is about to fail
+PATIENCE = 60  # seconds; reached only when a test is about to fail
 
 
 def eventually(probe, timeout=PATIENCE):

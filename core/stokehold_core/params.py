@@ -62,9 +62,10 @@ class Params(Strict):
             field = cls.synonyms.get(key, key)
             if value is None and field in cls.__pydantic_fields__:
                 continue
-            if fields.setdefault(field, value) != value:
+            if field in fields and fields[field] != value:
                 spellings = [name for name in given if cls.synonyms.get(name, name) == field]
                 raise InvalidRequest(f"{' and '.join(spellings)} mean the same, and disagree")
+            fields[field] = value
         return fields
 
     def given(self) -> dict[str, Any]:

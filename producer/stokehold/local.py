@@ -24,7 +24,7 @@ def survey(redis_url: str) -> dict[str, ModelStatus]:
 
 
 class LocalSupervisor:
-    """Runs the workers of `fleet`, which holds the tables of a fleet file. The file and log go in `folder`."""
+    """Runs the workers of `fleet`, the tables of a fleet file. That file and the log go in `folder`."""
 
     def __init__(self, redis_url: str, fleet: Mapping[str, Any], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

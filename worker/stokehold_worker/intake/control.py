@@ -1,4 +1,4 @@
-"""Celery's `revoke` and `terminate`, sent through the store so that they have one winner against completion."""
+"""Celery's `revoke` and `terminate`, sent through the store to have one winner against completion."""
 
 from typing import Any
 

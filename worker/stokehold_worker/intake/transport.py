@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 from kombu.transport import virtual
+from kombu.utils.json import loads
 
 from stokehold_core import celery_app
 from stokehold_core.store.records import Claim
@@ -31,7 +32,7 @@ class Channel(celery_app.Channel):
 
     def deliver(self, queue: str, claim: Claim, task: HeldTask) -> None:
         """Pass a claimed message to Celery's consumer."""
-        payload = orjson.loads(claim.message)
+        payload = (loads if claim.record.get("plain") else orjson.loads)(claim.message)
         if claim.body:
             payload["body"] = claim.body
         payload["headers"]["stokehold.version"] = payload.get("stokehold")

@@ -5,6 +5,9 @@ local function identify(message)
   local id = string.match(message, '^{"stokehold":%d+,"headers":{"id":"([%w-]+)"')
   if id then return id end
   local readable, decoded = pcall(cjson.decode, message)
+  if not readable then -- Python writes half a surrogate pair, in a prompt's repr, which cjson refuses
+    readable, decoded = pcall(cjson.decode, (string.gsub(message, '\\u[dD][89a-fA-F]', '\\u00')))
+  end
   local headers = readable and type(decoded) == 'table' and decoded.headers
   if type(headers) == 'table' and type(headers.id) == 'string' and #headers.id > 0 and #headers.id <= 256 then
     return headers.id, headers
