@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from stokehold_core.logs import configure_logging
 from stokehold_worker.engine.vllm.failures import describe
 
 _CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
@@ -36,7 +37,7 @@ class ErrorLog:
 
     def __enter__(self) -> Self:
         self._own = os.environ.get(_CONFIG_VARIABLE, "")
-        config = json.loads(Path(self._own).read_bytes()) if self._own else _console()
+        config = json.loads(Path(self._own).read_bytes()) if self._own else _default_config()
         self._folder = tempfile.TemporaryDirectory(prefix="stokehold-")
         self._errors = Path(self._folder.name, "errors")
         config.setdefault("handlers", {})["fatal"] = {
@@ -63,14 +64,20 @@ class ErrorLog:
         return next((line for line in lines if not any(wrapper in line for wrapper in _WRAPPERS)), None)
 
 
-def _console() -> dict[str, Any]:
-    """vLLM's own default, which cannot be imported without being applied."""
-    level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
-    stream = os.environ.get("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+def console() -> logging.Handler:
+    """Writes in the worker's own format, and past the prefix that vLLM adds to a child's stderr."""
+    if not logging.root.handlers:
+        configure_logging()
+    handler = logging.StreamHandler(open(2, "w", closefd=False, errors="replace"))  # noqa: SIM115
+    handler.setFormatter(logging.root.handlers[0].formatter)
+    return handler
+
+
+def _default_config() -> dict[str, Any]:
+    level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() or max(logging.root.level, logging.INFO)
     return {
         "version": 1,
         "disable_existing_loggers": False,
-        "formatters": {"vllm": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-        "handlers": {"vllm": {"class": "logging.StreamHandler", "formatter": "vllm", "stream": stream}},
-        "loggers": {"vllm": {"handlers": ["vllm"], "level": level, "propagate": False}},
+        "handlers": {"console": {"()": f"{__name__}.{console.__name__}"}},
+        "loggers": {"vllm": {"handlers": ["console"], "level": level, "propagate": False}},
     }

@@ -129,7 +129,9 @@ class Pooler:
     def _pooling_params(
         self, call: Call, task: str, params: EmbedParams | PoolParams, use_activation: bool | None
     ) -> Any:
-        pooling = msgspec.convert(call.extra(PoolingParams.__struct_fields__), PoolingParams)
+        pooling = PoolingParams(**call.extra(PoolingParams.__struct_fields__))
+        if params.extra:  # a value of the wrong type would otherwise fail where the engine decodes it
+            pooling = msgspec.convert(msgspec.to_builtins(pooling), PoolingParams)
         pooling.task, pooling.use_activation = task, use_activation
         # Some clients always send `dimensions`, and the full width needs no support from the model.
         whole = task == "embed" and params.dimensions == self._width and not self._config.is_matryoshka

@@ -74,6 +74,10 @@ def _limit_to_positions(config: Any) -> None:
 def _defaults(model: ModelSettings) -> dict[str, Any]:
     table: dict[str, Any] = {"served_model_name": model.name, "scheduling_policy": "priority"}
     table["seed"] = secrets.randbits(31)  # vLLM's is 0, so replicas would sample the same answers
+    # That cache takes an image for delivered once it is processed. If its job is then refused or
+    # cancelled, every later job with the same image fails.
+    table["mm_processor_cache_gb"] = 0
+    table["use_tqdm_on_load"] = False
     if current_platform.is_cpu():
         table |= _ON_CPU
     if model.share and current_platform.is_sleep_mode_available():
