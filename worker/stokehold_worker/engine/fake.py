@@ -50,11 +50,12 @@ class FakeOptions(Strict):
     sign_answers: bool = False  # each attempt writes other text, as a sampling model does
     run_log: Path | None = None  # gets a line at the start and end of each request
 
-    # Faults. The first four are set off by a phrase in the input.
+    # Faults. The first five are set off by a phrase in the input.
     die_on: str | None = None
     hang_on: str | None = None
     fail_on: str | None = None
     nan_on: str | None = None
+    wait_on: str | None = None  # generation pauses after a token, while `fault_folder` holds a file "gate"
     # While this folder holds a file named "fail-start*", a start removes it and fails.
     # A file named "die-PID" or "hang-PID" does that to the engine in that process.
     fault_folder: Path | None = None
@@ -95,13 +96,16 @@ class FakeEngine:
         await self._begin(prompt, context)
         pieces, finish_reason = self._answer(request, prompt, words, context)
         head = [prompt] if params.echoes else []
+        gated = bool(self._options.wait_on and self._options.wait_on in prompt)
         try:
-            if on_delta or self._options.token_seconds:
+            if on_delta or gated or self._options.token_seconds:
                 for piece in head + pieces:
                     await self._step(self._options.token_seconds)
                     for index in range(request.size):
                         if on_delta:
                             on_delta({"index": index, "text": piece})
+                    while gated and (folder := self._options.fault_folder) and (folder / "gate").exists():
+                        await self._step(0.02)
         finally:
             self._log("end", context)
         logprobs = None if params.logprob_count is None else [Logprob(token=p, logprob=-1) for p in pieces]
