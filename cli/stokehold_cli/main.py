@@ -1,16 +1,55 @@
 """The `stokehold` command. Each command imports what it needs when it runs, so that all start quickly."""
 
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
-from stokehold_core.errors import StokeholdError
+from stokehold_cli import jobs, seeing, serving
+from stokehold_cli.extras import hint_for
+from stokehold_cli.terminal import note
+from stokehold_core.errors import (
+    InvalidRequest,
+    QueueFull,
+    ResultTimeout,
+    StokeholdError,
+    Unavailable,
+    UnknownJob,
+    UnknownModel,
+)
+
+# Any other error gives 1, and `run` gives 3 when some of its rows failed.
+_EXIT_CODES = {
+    (InvalidRequest, UnknownModel, UnknownJob): 2,
+    (Unavailable, QueueFull): 4,
+    (ResultTimeout,): 5,
+}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+for _panel, _commands in {
+    "Serve": [serving.up, serving.worker, serving.gateway, serving.flower],
+    "Submit": [jobs.generate, jobs.embed, jobs.pool],
+    "See and steer": [seeing.status, seeing.job, seeing.cancel, seeing.failed],
+}.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"stokehold {version('stokehold')}")
+        raise typer.Exit
+
 
 @app.callback()
-def stokehold() -> None:
+def stokehold(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """A durable queue that keeps vLLM engines full."""
 
 
@@ -18,5 +57,15 @@ def main() -> None:
     try:
         app(prog_name="stokehold")
     except StokeholdError as error:
-        print(f"stokehold: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error), next((code for kinds, code in _EXIT_CODES.items() if isinstance(error, kinds)), 1))
+    except ModuleNotFoundError as error:
+        if not (hint := hint_for(error.name or "")):
+            raise
+        _fail(hint, 1)
+    except OSError as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    note(f"stokehold: {message}")
+    sys.exit(exit_code)

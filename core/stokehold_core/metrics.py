@@ -1,4 +1,4 @@
-"""The fleet's Prometheus metrics. They come from Redis, so every exporter gives the same, with no worker up."""
+"""The fleet's Prometheus metrics. They come from Redis, so they need no worker and never disagree."""
 
 import asyncio
 import heapq
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 5  # under Prometheus's default scrape timeout, so that a fr
 
 
 async def fleet_metrics(store: Store) -> bytes:
-    """Prometheus text. While Redis is away it holds `stokehold_redis_up 0` alone: a zero backlog would be a lie."""
+    """Prometheus text. With Redis away it holds only `stokehold_redis_up 0`, not a false empty backlog."""
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             models, usage = await store.survey(), await store.usage(days=1)

@@ -1,0 +1,1 @@
+"""Flower, told the truth about the fleet and nothing about what users send it."""

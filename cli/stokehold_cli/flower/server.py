@@ -1,0 +1,77 @@
+"""Starts Flower on a Celery app that reaches Redis as the fleet does. Its FLOWER_ variables still apply."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+from contextlib import suppress
+from typing import Any
+
+from flower import command
+from flower.app import Flower
+from flower.urls import settings
+from tornado.ioloop import IOLoop
+from tornado.options import options
+
+from stokehold_cli.flower.pages import Templates, routes
+from stokehold_cli.flower.state import FleetEvents, FleetInspector
+from stokehold_cli.terminal import without_login
+from stokehold_core.celery_app import make_app
+from stokehold_core.errors import InvalidRequest, Unavailable
+from stokehold_core.store import Store
+
+logger = logging.getLogger(__name__)
+
+_CATCH_UP_SECONDS = 3
+_MAX_TASKS = 20_000  # each event costs Flower time in proportion to this
+_FORGET_WORKER_SECONDS = 600  # each start of a supervisor brings new names
+
+
+def serve(redis_url: str, host: str, port: int) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    options.max_tasks, options.purge_offline_workers = _MAX_TASKS, _FORGET_WORKER_SECONDS
+    command.apply_env_options()
+    options.address, options.port = host, port
+    if not (options.auth or any(options.basic_auth or ()) or _is_loopback(host)):
+        raise InvalidRequest(f"on {host}, Flower needs a login: set FLOWER_BASIC_AUTH=USER:PASSWORD")
+    command.extract_settings()
+    logging.getLogger("tornado.access").setLevel(logging.ERROR)
+    asyncio.run(_serve(redis_url))
+
+
+async def _serve(redis_url: str) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with Store(redis_url) as store:
+        flower = _flower(redis_url, store)
+        logger.info("Flower listens on %s, port %s", options.address, flower.start_http_server())
+        flower.events.start()
+        while not stop.is_set():
+            with suppress(Unavailable):
+                await flower.events.state.catch_up(store)
+            if any(worker.hostname not in flower.workers for worker in flower.events.state.alive_workers()):
+                flower.update_workers()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _CATCH_UP_SECONDS)
+
+
+def _flower(redis_url: str, store: Store) -> Any:
+    app, loop = make_app(redis_url), IOLoop.current()
+    app.conf.broker_connection_max_retries = 0  # Flower tries again by itself, and a stuck thread blocks exit
+    events = FleetEvents(
+        app, loop, max_tasks_in_memory=options.max_tasks, max_workers_in_memory=options.max_workers
+    )
+    templates = Templates(settings["template_path"])
+    flower = Flower(options, app, events, loop, template_loader=templates, **settings)
+    flower.inspector = FleetInspector(loop, app, options.inspect_timeout / 1000)
+    flower.inspector.state, flower.store, flower.broker_uri = events.state, store, without_login(redis_url)
+    prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""
+    flower.add_handlers(".*", [(prefix + path, handler) for path, handler in routes()])
+    return flower
+
+
+def _is_loopback(host: str) -> bool:
+    addresses = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(address[4][0]).is_loopback for address in addresses)

@@ -1,0 +1,135 @@
+"""The processes that `stokehold up` runs. Each is the command that compose or a cluster would run."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+
+from stokehold.link import blocking
+from stokehold_cli.terminal import note
+from stokehold_core.embedded import tether
+from stokehold_core.errors import StokeholdError
+from stokehold_core.settings.fleet import Fleet
+from stokehold_core.status import WorkerStatus
+from stokehold_core.store import Store
+
+_LOG_LINES_SHOWN = 15
+_REMINDER_SECONDS = 15  # between the lines that show a slow start to be alive
+
+
+class Part:
+    def __init__(self, name: str, arguments: list[str]) -> None:
+        self.name = name
+        self.is_ready = False
+        self._command = [sys.executable, "-P", "-m", "stokehold_cli", name, *arguments]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, environment: Mapping[str, str], logs: Path | None) -> None:
+        self._environment, self._log = environment, logs and logs / f"{self.name}.log"
+        if self._log:
+            self._log.parent.mkdir(exist_ok=True)
+            if self._log.exists():
+                self._log.replace(self._log.with_suffix(".previous.log"))
+        self._spawn()
+
+    def _spawn(self) -> None:
+        with self._log.open("a") if self._log else nullcontext(sys.stderr) as log:
+            # In its own session, Ctrl-C does not reach it: the stack stops its parts in order.
+            self._process = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._untether = tether(self._process)
+        self.is_ready = False
+
+    def tend(self) -> None:
+        """A part that had been ready is started again. One that never was ends the stack."""
+        if self.is_running():
+            self.is_ready = self._check() or self.is_ready
+        elif self.is_ready:
+            note(f"{self.name} ended; starting it again")
+            self._spawn()
+        else:
+            raise StokeholdError(f"{self.name} did not start: {self._cause()}")
+
+    def is_running(self) -> bool:
+        if self._process and self._process.poll() is not None:
+            self._untether()
+        return self._process is not None and self._process.returncode is None
+
+    def signal(self, number: int) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+    def _check(self) -> bool:
+        raise NotImplementedError
+
+    def _cause(self) -> str:
+        if not self._log:
+            return "its log is above"
+        lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        if lines and lines[-1].startswith("stokehold: "):
+            return lines[-1].removeprefix("stokehold: ")
+        return "\n".join([f"{self._log} ends with", *lines])
+
+
+class Server(Part):
+    def __init__(self, name: str, arguments: list[str], host: str, port: int) -> None:
+        super().__init__(name, [*arguments, "--host", host, "--port", str(port)])
+        self.port, self._host = port, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def _check(self) -> bool:
+        if not self.is_ready:
+            try:
+                socket.create_connection((self._host, self.port), timeout=1).close()
+            except OSError:
+                return False
+        return True
+
+
+class Workers(Part):
+    """The supervisor. What its workers report is printed as it changes."""
+
+    def __init__(self, source: str, fleet: Fleet, store: Store) -> None:
+        super().__init__("worker", [source])
+        self._fleet, self._store = fleet, store
+        self._began = self._last_line = time.monotonic()
+        self._said: dict[str, str] = {}
+
+    def _check(self) -> bool:
+        workers = self._workers()
+        remind = time.monotonic() > self._last_line + _REMINDER_SECONDS
+        for worker in workers:
+            if worker.state == "failed" and not self.is_ready:
+                raise StokeholdError(_fatal(worker) + (f"\nthe log is {self._log}" if self._log else ""))
+            self._report(worker, again=remind and worker.state == "starting")
+        warm = [worker.model for worker in workers if worker.state in ("ready", "asleep")]
+        return all(warm.count(name) >= model.replicas for name, model in self._fleet.models.items())
+
+    def _report(self, worker: WorkerStatus, *, again: bool) -> None:
+        news = worker.state + (f": {worker.detail}" if worker.detail else "")
+        if again or self._said.get(worker.name) != news:
+            self._said[worker.name], self._last_line = news, time.monotonic()
+            place = f"GPU {','.join(worker.gpus)}" if worker.gpus else "CPU"
+            note(f"{self._last_line - self._began:5.0f} s  {worker.model} ({place}) {news}")
+
+    def _workers(self) -> list[WorkerStatus]:
+        assert self._process
+        ours = f".{self._process.pid}@"
+        models = blocking(self._store.survey(*self._fleet.models))
+        return [worker for model in models for worker in model.workers if ours in worker.name]
+
+    def _cause(self) -> str:
+        return next((_fatal(w) for w in self._workers() if w.state == "failed"), None) or super()._cause()
+
+
+def _fatal(worker: WorkerStatus) -> str:
+    return f"model {worker.model} cannot start: {worker.start_failure or worker.detail}"

@@ -1,0 +1,145 @@
+"""`stokehold up`: the parts of a stack as child processes, from their start to their end."""
+
+import fcntl
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from stokehold.link import blocking
+from stokehold_cli import extras
+from stokehold_cli.parts import Part, Server, Workers
+from stokehold_cli.terminal import note, show, table, without_login
+from stokehold_core.connection import URL_FILE, data_dir
+from stokehold_core.embedded import EmbeddedRedis, free_port, write_private
+from stokehold_core.errors import InvalidRequest, StokeholdError, Unavailable
+from stokehold_core.settings.fleet import load_fleet
+from stokehold_core.store import Store
+
+_FLOWER_PORT = 5555
+_POLL_SECONDS = 0.25
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Stack:
+    """Enter it, give it a Redis, add servers, and `run`. Leaving it stops whatever was started."""
+
+    def __init__(self, source: str, folder: Path, *, verbose: bool) -> None:
+        self._source, self._fleet = source, load_fleet(source)
+        self._folder = folder.absolute()
+        self._logs = None if verbose else self._folder / "logs"
+        self._redis: EmbeddedRedis | None = None
+        self._servers: list[Server] = []
+        self._stop_requests = 0
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = self._held.enter_context((self._folder / "up.lock").open("a+"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise StokeholdError(
+                f"a stack is already running in {self._folder} (process {lock.read()}): "
+                "stop it, or give this one another --data-dir"
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), end="", file=lock, flush=True)
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_stop_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def use_redis(self, url: str | None) -> None:
+        """With no URL, start the folder's own."""
+        if not url:
+            self._redis = self._held.enter_context(EmbeddedRedis.kept_in(self._folder / "redis"))
+            url = self._redis.url
+        self._url, self._store = url, Store(url)
+        for risk in blocking(self._store.risks()):
+            note(f"warning: {risk}")
+        write_private(self._folder / URL_FILE, url)
+
+    def add_gateway(self, host: str | None, port: int | None) -> None:
+        host = host or self._fleet.gateway.host
+        port = (self._fleet.gateway.port if port is None else port) or free_port()
+        self._add_server("gateway", [self._source], host, port, "--port")
+
+    def add_flower(self, port: int | None) -> None:
+        if port is None and not self._obstacle("127.0.0.1", _FLOWER_PORT):
+            port = _FLOWER_PORT
+        self._add_server("flower", [], "127.0.0.1", port or free_port(), "--flower-port")
+
+    def _add_server(self, name: str, arguments: list[str], host: str, port: int, option: str) -> None:
+        if hint := extras.missing(name):
+            note(f"running with no {name}, since {hint}")
+            return
+        if obstacle := self._obstacle(host, port):
+            raise InvalidRequest(f"{name} cannot listen on {host}:{port} ({obstacle}): give another {option}")
+        self._servers.append(Server(name, arguments, host, port))
+
+    def _obstacle(self, host: str, port: int) -> str | None:
+        if any(server.port == port for server in self._servers):
+            return "the gateway has it"
+        try:
+            socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+        except OSError as error:
+            return str(error.strerror).partition(" (")[0]
+        return None
+
+    def run(self) -> None:
+        """Until a signal to stop, or a failure that cannot heal."""
+        workers = Workers(self._source, self._fleet, self._store)
+        parts: list[Part] = [workers, *self._servers]
+        environment = os.environ | {"STOKEHOLD_REDIS_URL": self._url, "STOKEHOLD_DATA_DIR": str(self._folder)}
+        self._held.callback(self._stop, parts)
+        for part in parts:
+            part.start(environment, self._logs)
+        note(
+            f"starting {', '.join(self._fleet.models)}"
+            + (f"; logs are in {self._logs}" if self._logs else "")
+        )
+        announced = False
+        while not self._stop_requests:
+            self._keep_redis_up()
+            with suppress(Unavailable):
+                for part in parts:
+                    part.tend()
+            if not announced and all(part.is_ready for part in parts):
+                show(f"\nStokehold is ready. Ctrl-C stops it.\n\n{self._directory()}\n")
+                announced = True
+            time.sleep(_POLL_SECONDS * (4 if announced else 1))
+
+    def _directory(self) -> str:
+        places = {server.name: server.url for server in self._servers}
+        places["redis"] = f"{without_login(self._url)} (the whole URL is in {self._folder / URL_FILE})"
+        places["try"] = "stokehold status" + (
+            "" if self._folder == data_dir() else f" --data-dir {self._folder}"
+        )
+        return table(("models", ", ".join(self._fleet.models)), places.items())
+
+    def _keep_redis_up(self) -> None:
+        if self._redis and self._redis.process and self._redis.process.poll() is not None:
+            note("redis ended; starting it again")
+            self._redis.start()
+
+    def _on_stop_signal(self, *_: object) -> None:
+        self._stop_requests += 1
+
+    def _stop(self, parts: list[Part]) -> None:
+        """Redis stops after this, so that workers can hand their jobs back."""
+        if self._stop_requests:
+            note("\nstopping; Ctrl-C again ends running jobs now, and they run again at the next start")
+        for part in parts:
+            part.signal(signal.SIGTERM)
+        while running := [part for part in parts if part.is_running()]:
+            for part in running if self._stop_requests > 1 else ():
+                part.signal(signal.SIGKILL)
+            time.sleep(0.05)

@@ -1,0 +1,43 @@
+"""All that the commands print. Answers go to stdout and remarks to stderr; neither can steer the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from stokehold_core.logs import inert
+
+
+def show(text: str, end: str = "\n") -> None:
+    print(inert(text), end=end, flush=True)
+
+
+def show_json(value: Any) -> None:
+    """One line of ASCII. Models become their fields."""
+    print(json.dumps(value, default=lambda model: model.model_dump(mode="json")), flush=True)
+
+
+def note(text: str) -> None:
+    with suppress(OSError):  # a closed terminal must not interrupt a shutdown
+        print(inert(text), file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns, one line for each row and nothing cut off, so that grep and awk work on it."""
+    lines = [[inert(" ".join(str(cell).split())) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def without_login(url: str) -> str:
+    """A Redis URL that is safe to show. Its query can hold a password too."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"

@@ -1,0 +1,143 @@
+"""The fleet, a job and the failed jobs, as text."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import TypedDict
+
+from stokehold_cli.terminal import duration, show, show_json, table
+from stokehold_core.errors import Unavailable
+from stokehold_core.logs import inert
+from stokehold_core.status import FailedJob, JobStatus, ModelStatus, TenantUsage, WorkerStatus
+from stokehold_core.store import Store
+
+_USAGE_DAYS = 30
+_TENANTS_SHOWN = 10
+_WATCH_SECONDS = 1
+
+
+class FleetView(TypedDict):
+    models: list[ModelStatus]
+    usage: list[TenantUsage]
+    warnings: list[str]
+
+
+async def look_at(store: Store) -> FleetView:
+    return FleetView(
+        models=await store.survey(), usage=await store.usage(_USAGE_DAYS), warnings=await store.risks()
+    )
+
+
+async def watch_fleet(store: Store, *, as_json: bool) -> None:
+    """Until interrupted, through any outage of Redis."""
+    if as_json:
+        async for view in _views(store):
+            show_json({"error": str(view)} if isinstance(view, Unavailable) else view)
+    elif not sys.stdout.isatty():
+        async for view in _views(store):
+            show(f"{_frame(view)}\n")
+    else:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(auto_refresh=False) as screen:
+            async for view in _views(store):
+                screen.update(Text(inert(_frame(view))), refresh=True)
+
+
+async def _views(store: Store) -> AsyncIterator[FleetView | Unavailable]:
+    while True:
+        try:
+            yield await look_at(store)
+        except Unavailable as error:
+            yield error
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+def _frame(view: FleetView | Unavailable) -> str:
+    return f"{time.strftime('%H:%M:%S')}\n{view if isinstance(view, Unavailable) else fleet_text(view)}"
+
+
+def fleet_text(fleet: FleetView) -> str:
+    models = fleet["models"]
+    workers = [worker for model in models for worker in model.workers]
+    remarks = [f"{model.name}: {remark}" for model in models for remark in _remarks(model)]
+    sections = [
+        _models(models) if models else "No worker or gateway has registered a model in this Redis.",
+        workers and _workers(workers),
+        fleet["usage"] and _usage(fleet["usage"]),
+        "\n".join(remarks + fleet["warnings"]),
+    ]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _models(models: list[ModelStatus]) -> str:
+    header = ("MODEL", "WAITING", "RUNNING", "OLDEST", "TASKS/S", "TOKENS/S", "SUCCEEDED", "FAILED", "READY")
+    rows = (
+        (
+            model.name,
+            model.waiting,
+            model.running,
+            duration(model.oldest_seconds) if model.waiting else "-",
+            f"{model.tasks_per_second:.1f}",
+            f"{model.tokens_per_second:.0f}",
+            model.totals["succeeded"],
+            model.totals["failed"],
+            f"{sum(worker.state == 'ready' for worker in model.workers)}/{len(model.workers)}",
+        )
+        for model in models
+    )
+    return table(header, rows)
+
+
+def _workers(workers: list[WorkerStatus]) -> str:
+    rows = ((w.name, w.model, w.state, ",".join(w.gpus) or "-", w.restarts, w.detail or "") for w in workers)
+    return table(("WORKER", "MODEL", "STATE", "GPUS", "RESTARTS", "DETAIL"), rows)
+
+
+def _usage(usage: list[TenantUsage]) -> str:
+    ranked = sorted(usage, key=lambda used: -used.prompt_tokens - used.completion_tokens)
+    rows = ((u.tenant, u.model, u.prompt_tokens, u.completion_tokens) for u in ranked[:_TENANTS_SHOWN])
+    rest = len(usage) - _TENANTS_SHOWN
+    more = f"\nand {rest} more, which --json lists" if rest > 0 else ""
+    return table(("TENANT", "MODEL", "PROMPT TOKENS", f"COMPLETION TOKENS ({_USAGE_DAYS} DAYS)"), rows) + more
+
+
+def _remarks(model: ModelStatus) -> list[str]:
+    remarks = [] if model.workers else ["no worker is up"]
+    if model.last_start_failure:
+        remarks.append(f"the last failed start: {model.last_start_failure}")
+    return remarks
+
+
+def job_text(job: JobStatus) -> str:
+    facts = {
+        "state": job.state,
+        "why": job.reason,
+        "jobs ahead": job.position,
+        "estimated wait": None if job.estimated_wait is None else duration(job.estimated_wait),
+        "error": job.error and f"{job.error.message} ({job.error.code})",
+        "task": f"{job.kind} on {job.model}",
+        "tenant": job.tenant,
+        "submitted": _moment(job.submitted_at),
+        "attempts": job.attempts,
+        "worker": job.worker,
+    }
+    return table(("job", job.id), (fact for fact in facts.items() if fact[1] is not None))
+
+
+def failed_text(jobs: list[FailedJob]) -> str:
+    rows = (
+        (j.id, j.model, j.tenant, _moment(j.failed_at), "yes" if j.replayable else "no", j.error.message)
+        for j in jobs
+    )
+    return (
+        table(("JOB", "MODEL", "TENANT", "FAILED", "REPLAYABLE", "CAUSE"), rows)
+        if jobs
+        else "No failed jobs."
+    )
+
+
+def _moment(unix_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_seconds))
