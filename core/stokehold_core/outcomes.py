@@ -11,7 +11,13 @@ from stokehold_core.results import Failure
 
 def encode_success(job_id: str, result: dict[str, Any]) -> bytes:
     done = datetime.now(UTC)
-    entry = {"status": "SUCCESS", "result": result, "traceback": None, "children": [], "date_done": done}
+    entry: dict[str, Any] = {
+        "status": "SUCCESS",
+        "result": result,
+        "traceback": None,
+        "children": [],
+        "date_done": done,
+    }
     return orjson.dumps(entry | {"task_id": job_id}, option=orjson.OPT_NON_STR_KEYS)
 
 

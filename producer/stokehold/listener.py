@@ -33,7 +33,7 @@ class Mailbox:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
         self._waiters.append(waiter)
-        timer = loop.call_later(seconds, lambda: waiter.done() or waiter.set_result(False))
+        timer = loop.call_later(seconds, _resolve, waiter, False)
         try:
             return await waiter
         finally:
@@ -69,8 +69,12 @@ class Mailbox:
 
     def _wake(self) -> None:
         for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(True)
+            _resolve(waiter, True)
+
+
+def _resolve(waiter: asyncio.Future[bool], changed: bool) -> None:
+    if not waiter.done():
+        waiter.set_result(changed)
 
 
 class Listener:

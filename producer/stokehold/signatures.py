@@ -15,23 +15,21 @@ if TYPE_CHECKING:
 
 def generate_signature(
     model: str, input: Any = None, params: ParamsLike = None, **fields: Any
-) -> "Signature[Any]":
+) -> "Signature":
     return _signature("generate", model, input, GenerateParams.join(params, fields).given())
 
 
-def embed_signature(
-    model: str, input: Any = None, params: ParamsLike = None, **fields: Any
-) -> "Signature[Any]":
+def embed_signature(model: str, input: Any = None, params: ParamsLike = None, **fields: Any) -> "Signature":
     return _signature("embed", model, input, EmbedParams.join(params, fields).given())
 
 
 def pool_signature(
     model: str, input: Any = None, params: ParamsLike = None, *, task: PoolTask | None = None, **fields: Any
-) -> "Signature[Any]":
+) -> "Signature":
     return _signature("pool", model, input, PoolParams.join(params, fields).given(), task=task)
 
 
-def _signature(kind: Kind, model: str, input: Any, params: dict[str, Any], **more: Any) -> "Signature[Any]":
+def _signature(kind: Kind, model: str, input: Any, params: dict[str, Any], **more: Any) -> "Signature":
     from celery.canvas import Signature  # here, to keep the client's import quick
 
     kwargs = (

@@ -28,7 +28,7 @@ class Scripts:
         self._database = redis.connection_pool.connection_kwargs.get("db", 0)
         self._registered: dict[str, Any] = {}
 
-    def __call__(self, name: str, *arguments: str | bytes | float) -> Any:
+    def __call__(self, name: str, *arguments: object) -> Any:
         if name not in self._registered:
             self._registered[name] = self._redis.register_script(_source(name))
         return self._registered[name](args=(self._database, datetime.now(UTC).isoformat(), *arguments))

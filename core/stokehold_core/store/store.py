@@ -52,7 +52,7 @@ class Store(Reports):
         stored = await self.redis.mget([outcome_key(id) for id in ended]) if ended else []
         outcomes: dict[str, Any] = dict(zip(ended, stored, strict=True))
         return [
-            _snapshot(*entry, outcomes.get(id)) if entry else None
+            _snapshot(outcomes.get(id), *entry) if entry else None
             for (id, _), entry in zip(jobs, found, strict=True)
         ]
 
@@ -145,7 +145,7 @@ def unknown_job(job_id: str) -> UnknownJob:
     return UnknownJob(f"no job {job_id!r:.100}: it was never submitted, or its result has expired")
 
 
-def _snapshot(record: bytes, ended: int, stream: bytes, outcome: bytes | None) -> Snapshot | None:
+def _snapshot(outcome: bytes | None, record: bytes, ended: int, stream: bytes) -> Snapshot | None:
     if ended and outcome is None:
         return None
     deltas = orjson.loads(b"[%b]" % stream[:-1])

@@ -73,8 +73,8 @@ class FakeEngine:
         self._options = options
         self._state: Literal["awake", "asleep", "hung", "dead"] = "awake"
         self._steps = 0
-        self._vectors = np.random.default_rng(0).normal(size=(_DISTINCT_VECTORS, options.dimensions))
-        self._vectors = self._vectors.astype(np.float32)
+        shape = (_DISTINCT_VECTORS, options.dimensions)
+        self._vectors = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
 
     @classmethod
     async def start(cls, model: ModelSettings) -> Self:
