@@ -5,10 +5,13 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
+import pytest_asyncio
 
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.requests import EmbedRequest
@@ -17,7 +20,7 @@ from stokehold_worker.engine import start_engine
 from stokehold_worker.engine.interface import Context, EngineDead
 from stokehold_worker.engine.vllm import packed
 
-pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="session")]
+pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="module")]
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [
@@ -28,8 +31,26 @@ TEXTS = [
 ]
 
 
+@contextlib.asynccontextmanager
+async def started(model, **arguments):
+    """An engine in this process, where a test can reach both of its paths."""
+    lean = {"max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    with mock.patch.dict(os.environ):  # a start sets variables, which later workers must not inherit
+        engine = await start_engine(ModelSettings(name="test", model=str(model), engine=lean | arguments))
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def bert():
+    async with started(MINI) as engine:
+        yield engine
+
+
 @pytest.fixture
-def log(mini, caplog):
+def log(bert, caplog):
     caplog.set_level(logging.INFO, packed.__name__)
     return caplog
 
@@ -69,15 +90,22 @@ def no_ordinary_requests(engine):
         yield
 
 
-async def test_bert_matches_transformers_with_no_request_to_the_scheduler(mini):
+async def test_bert_matches_transformers_with_no_request_to_the_scheduler(bert):
     expected = np.array([states.mean(0) for states in hidden_states(MINI, TEXTS)])
-    before = mini.progress()
-    with no_ordinary_requests(mini):
-        raw, normalized = await embed(mini, TEXTS, normalize=False), await embed(mini, TEXTS)
+    before = bert.progress()
+    with no_ordinary_requests(bert):
+        raw, normalized = await embed(bert, TEXTS, normalize=False), await embed(bert, TEXTS)
     np.testing.assert_allclose(raw.vectors, expected, atol=1e-4)
     np.testing.assert_allclose(normalized.vectors, unit(expected), atol=1e-5)
-    assert mini.info.packed
-    assert mini.progress() > before
+    assert bert.info.packed
+    assert bert.progress() > before
+
+
+async def test_a_worker_says_that_it_packs_and_gives_the_same_vectors(mini):
+    expected = unit(np.array([states.mean(0) for states in hidden_states(MINI, TEXTS)]))
+    np.testing.assert_allclose(mini.embed(TEXTS * 10).vectors, np.tile(expected, (10, 1)), atol=1e-5)
+    assert "mini embeds by the packed path" in mini.supervisor.log()
+    assert "packed path failed" not in mini.supervisor.log()
 
 
 @pytest.mark.parametrize(
@@ -98,71 +126,71 @@ async def test_bert_matches_transformers_with_no_request_to_the_scheduler(mini):
     ],
     ids=str,
 )
-async def test_parameters_and_errors_hold_as_on_the_ordinary_path(mini, params):
+async def test_parameters_and_errors_hold_as_on_the_ordinary_path(bert, params):
     awkward = ["word " * 2000, " ", "a [SEP] b", [101, 7592, 102], [101, 30522], [5] * 7 + [2**31 - 1]]
-    await assert_paths_agree(mini, [*TEXTS[:3], *awkward], **params)
+    await assert_paths_agree(bert, [*TEXTS[:3], *awkward], **params)
 
 
-async def test_bad_inputs_fail_alone(mini):
-    with no_ordinary_requests(mini):
-        result = await embed(mini, ["hi", "word " * 2000, [30522], "bye"])
+async def test_bad_inputs_fail_alone(bert):
+    with no_ordinary_requests(bert):
+        result = await embed(bert, ["hi", "word " * 2000, [30522], "bye"])
     assert set(result.errors) == {1, 2}
     assert "2002 tokens" in result.errors[1]
-    assert str(mini.info.max_model_len) in result.errors[1]
+    assert str(bert.info.max_model_len) in result.errors[1]
     assert "30522" in result.errors[2]
-    np.testing.assert_allclose(result.vectors[[0, 3]], (await embed(mini, ["hi", "bye"])).vectors, atol=1e-5)
+    np.testing.assert_allclose(result.vectors[[0, 3]], (await embed(bert, ["hi", "bye"])).vectors, atol=1e-5)
 
 
-async def test_dimensions_that_the_model_lacks_are_refused(mini):
+async def test_dimensions_that_the_model_lacks_are_refused(bert):
     with pytest.raises(InvalidRequest, match="Matryoshka"):
-        await embed(mini, "hi", dimensions=7)
+        await embed(bert, "hi", dimensions=7)
 
 
-async def test_jobs_with_different_parameters_share_a_batch_and_get_what_they_get_alone(mini):
+async def test_jobs_with_different_parameters_share_a_batch_and_get_what_they_get_alone(bert):
     variants = [{}, {"normalize": False}, {"truncate_prompt_tokens": 3}, {"add_special_tokens": False}]
-    alone = [await embed(mini, TEXTS[0], **params) for params in variants]
-    before = mini.progress()
-    together = await asyncio.gather(*(embed(mini, TEXTS[0], **params) for params in variants))
-    assert mini.progress() == before + 1
+    alone = [await embed(bert, TEXTS[0], **params) for params in variants]
+    before = bert.progress()
+    together = await asyncio.gather(*(embed(bert, TEXTS[0], **params) for params in variants))
+    assert bert.progress() == before + 1
     for one, other in zip(alone, together, strict=True):
         np.testing.assert_allclose(one.vectors, other.vectors, atol=1e-5)
     assert all(np.linalg.norm(alone[0].vectors - other.vectors) > 0.1 for other in alone[1:])
 
 
-async def test_an_urgent_text_overtakes_bulk_work_which_can_be_cancelled(mini):
-    before = mini.progress()
-    bulk = asyncio.create_task(embed(mini, TEXTS[3:] * 16_000, priority=9))
-    while mini._packed._batcher._driver is None or mini.progress() == before:
+async def test_an_urgent_text_overtakes_bulk_work_which_can_be_cancelled(bert):
+    before = bert.progress()
+    bulk = asyncio.create_task(embed(bert, TEXTS[3:] * 16_000, priority=9))
+    while bert._packed._batcher._driver is None or bert.progress() == before:
         await asyncio.sleep(0.01)
-    await embed(mini, "hi")
+    await embed(bert, "hi")
     assert not bulk.done()
     bulk.cancel()
     await asyncio.wait([bulk])
-    await embed(mini, "hi", priority=9)
-    before = mini.progress()
-    await embed(mini, "hi", priority=9)
-    assert mini.progress() == before + 1
+    await embed(bert, "hi", priority=9)
+    before = bert.progress()
+    await embed(bert, "hi", priority=9)
+    assert bert.progress() == before + 1
 
 
-async def test_vectors_that_differ_at_start_turn_the_packed_path_off(mini, log):
+async def test_vectors_that_differ_at_start_turn_the_packed_path_off(bert, log):
     async def slightly_off(request, context):
-        result = await mini._ordinary_embed(request, context)
+        result = await bert._ordinary_embed(request, context)
         return dataclasses.replace(result, vectors=result.vectors * 1.01)
 
-    assert await packed.attach(mini._llm, ModelSettings(name="mini", model=MINI), slightly_off) is None
+    assert await packed.attach(bert._llm, ModelSettings(name="mini", model=MINI), slightly_off) is None
     assert "ordinary path, as the packed one differs" in log.text
 
 
-async def test_a_vllm_whose_inside_has_changed_turns_the_packed_path_off(mini, log, monkeypatch):
-    call = mini._llm.collective_rpc
-    monkeypatch.setattr(mini._llm, "collective_rpc", lambda method, args: call(f"{method}_gone", args=args))
-    assert await packed.attach(mini._llm, ModelSettings(name="mini", model=MINI), None) is None
+async def test_a_vllm_whose_inside_has_changed_turns_the_packed_path_off(bert, log, monkeypatch):
+    call = bert._llm.collective_rpc
+    monkeypatch.setattr(bert._llm, "collective_rpc", lambda method, args: call(f"{method}_gone", args=args))
+    assert await packed.attach(bert._llm, ModelSettings(name="mini", model=MINI), None) is None
     assert "ordinary path, as the packed one failed" in log.text
 
 
-async def test_a_setting_that_is_not_covered_is_named(mini, log, monkeypatch):
-    monkeypatch.setattr(mini._llm.vllm_config.model_config, "quantization", "fp8")
-    assert await packed.attach(mini._llm, ModelSettings(name="mini", model=MINI), None) is None
+async def test_a_setting_that_is_not_covered_is_named(bert, log, monkeypatch):
+    monkeypatch.setattr(bert._llm.vllm_config.model_config, "quantization", "fp8")
+    assert await packed.attach(bert._llm, ModelSettings(name="mini", model=MINI), None) is None
     assert "ordinary path, as it is quantised" in log.text
 
 
@@ -192,16 +220,6 @@ def add_projector(folder, pooling):
     return lambda pooled: np.tanh(pooled @ weight.T + bias)
 
 
-@contextlib.asynccontextmanager
-async def started(folder, **arguments):
-    lean = {"enforce_eager": True, "dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 1024}
-    engine = await start_engine(ModelSettings(name="test", model=str(folder), engine=lean | arguments))
-    try:
-        yield engine
-    finally:
-        await engine.close()
-
-
 async def test_roberta_with_cls_pooling_matches_transformers_until_its_engine_dies(tmp_path):
     save_first_layer("FacebookAI/roberta-base", tmp_path)
     texts = [*TEXTS, " word" * 510]  # the last reaches the model's last position
@@ -211,6 +229,7 @@ async def test_roberta_with_cls_pooling_matches_transformers_until_its_engine_di
         with no_ordinary_requests(engine):
             np.testing.assert_allclose((await embed(engine, texts)).vectors, expected, atol=1e-4)
         await assert_paths_agree(engine, texts, truncate_prompt_tokens=5, normalize=True)
+        await assert_paths_agree(engine, [" word" * 511], truncate_prompt_tokens=-1)
 
         (core,) = (child for child in set(psutil.Process().children()) - others if "Engine" in child.name())
         core.suspend()
