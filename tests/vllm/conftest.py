@@ -84,6 +84,7 @@ def chat(warm, tmp_path_factory):
             "max_model_len": 1024,
             "max_num_seqs": 16,
             "max_num_batched_tokens": 256,
+            "lora_target_modules": ["o_proj"],
             "tool_call_parser": "hermes",
             # As a Triton model.json has them:
             "enable_auto_tool_choice": "true",

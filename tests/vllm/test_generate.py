@@ -25,8 +25,9 @@ WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CIT
 
 @pytest.fixture(autouse=True)
 def _the_engine_lives(chat):
+    restarts = chat.worker().restarts
     yield
-    assert (chat.worker().state, chat.worker().restarts) == ("ready", 0)
+    assert (chat.worker().state, chat.worker().restarts) == ("ready", restarts)
 
 
 def text_of(events, index=0):

@@ -38,7 +38,11 @@ def late_start(folder, fleet_redis, tmp_path_factory):
         "lease_seconds": 5,
         "hang_seconds": HANG_SECONDS,
         "engine": SMALL
-        | {"worker_extension_cls": "tests.vllm.port_thief.Extension", "disable_log_stats": True},
+        | {
+            "worker_extension_cls": "tests.vllm.port_thief.Extension",
+            "disable_log_stats": True,
+            "enable_lora": True,
+        },
         "env": {"PORT_THIEF_TICKETS": str(tickets), "PYTHONPATH": str(root)},
     }
     supervisor = LocalSupervisor(fleet_redis.url, {"models": {"base": table}}, tmp_path_factory.mktemp("log"))
@@ -66,6 +70,11 @@ def test_a_model_with_no_chat_template_names_the_setting_and_takes_prompts(base)
     with pytest.raises(InvalidRequest, match=r"chat_template in \[models.base.engine\]"):
         base.generate([{"role": "user", "content": "Hi"}])
     assert base.generate("Hi", max_tokens=1).usage.prompt_tokens == 3
+
+
+def test_prompt_logprobs_that_would_end_a_cpu_engine_with_lora_are_refused(base):
+    with pytest.raises(InvalidRequest, match="lora_target_modules"):
+        base.generate("Hi there", max_tokens=1, prompt_logprobs=1)
 
 
 def test_one_long_unstreamed_job_is_not_taken_for_a_hang(base):

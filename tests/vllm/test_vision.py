@@ -26,6 +26,7 @@ def vision(warm, site, tmp_path_factory):
     engine = {
         "max_model_len": 512,
         "max_num_seqs": 4,
+        "max_num_batched_tokens": 512,
         "reasoning_parser": "deepseek_r1",
         "logprobs_mode": "processed_logprobs",
         "otlp_traces_endpoint": f"{site.origin}/v1/traces",

@@ -66,8 +66,9 @@ class ErrorLog:
 
 def console() -> logging.Handler:
     """Writes in the worker's own format, and past the prefix that vLLM adds to a child's stderr."""
-    if not logging.root.handlers:
+    if not logging.root.handlers:  # a child, in which only vLLM has something to say
         configure_logging()
+        logging.root.setLevel(max(logging.root.level, logging.WARNING))
     handler = logging.StreamHandler(open(2, "w", closefd=False, errors="replace"))  # noqa: SIM115
     handler.setFormatter(logging.root.handlers[0].formatter)
     return handler

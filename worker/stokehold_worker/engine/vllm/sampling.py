@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+from vllm.platforms import current_platform
+
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.params import GenerateParams
 from stokehold_worker.engine.vllm.serving import Serving
@@ -40,6 +42,10 @@ def check_sampling(sampling: Any, serving: Serving) -> None:
             most = _MOST_STOP_IDS // 2 if name == "stop_token_ids" else _MOST_IDS  # the model adds its own
             if len(ids) > most and serving.llm.vllm_config.use_v2_model_runner:
                 raise InvalidRequest(f"{name} has {len(ids)} tokens, over the limit of {most}")
+    if sampling.prompt_logprobs is not None and _adapts_head_on_cpu(serving):  # the engine would end
+        raise InvalidRequest(
+            "on a CPU with LoRA, prompt logprobs need the engine's lora_target_modules to leave out lm_head"
+        )
     if sampling.bad_words:
         _check_bad_words(sampling, serving)
     # A NUL ends the grammar's text early inside xgrammar, which then crashes its process.
@@ -47,6 +53,13 @@ def check_sampling(sampling: Any, serving: Serving) -> None:
         texts = [constraint.regex, constraint.grammar, *(constraint.choice or ())]
         if any("\0" in text for text in texts if text):
             raise InvalidRequest("structured_outputs holds a NUL character")
+
+
+def _adapts_head_on_cpu(serving: Serving) -> bool:
+    lora = serving.llm.vllm_config.lora_config
+    return (
+        lora is not None and current_platform.is_cpu() and "lm_head" in (lora.target_modules or ["lm_head"])
+    )
 
 
 def _check_bad_words(sampling: Any, serving: Serving) -> None:
