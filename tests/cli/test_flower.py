@@ -1,0 +1,148 @@
+import re
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from stokehold import JobFailed
+from stokehold_core.connection import connect
+from stokehold_core.embedded import free_port
+from tests.cli.commands import listens
+from tests.support import PATIENCE, eventually, fake_model, plain_app
+from tests.tools import tool
+
+SECRET = "classified"
+
+
+@pytest.fixture
+def flower(launch, redis_server):
+    """Starts Flower, and gives its URL once it hears events."""
+
+    def start(**env):
+        port = free_port()
+        command = launch("flower", "--port", port, env={"STOKEHOLD_REDIS_URL": redis_server.url} | env)
+        with plain_app(redis_server.url).connection() as connection:
+            redis = connection.default_channel.client
+            command.until(lambda: listens(port) and redis.publish("/0.celeryev/none", "") > 0)
+        return f"http://127.0.0.1:{port}"
+
+    return start
+
+
+@pytest.fixture
+def page():
+    chromium = tool("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        page = browser.new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        yield page
+
+
+def states(url):
+    return {id: task["state"] for id, task in httpx.get(f"{url}/api/tasks").json().items()}
+
+
+def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
+    flower, supervise, client, redis_server, page, tmp_path
+):
+    url = flower()
+    supervise(m=fake_model({"fail_on": "boom", "token_seconds": 0.01}, slots=1))
+    app = plain_app(redis_server.url)
+    app.conf.task_send_sent_event = True
+    plain = app.send_task("stokehold.generate", kwargs={"input": SECRET}, queue="stokehold.m")
+    assert plain.get(PATIENCE)["text"] == f" {SECRET}"
+    failed = client.generate("m", f"boom {SECRET}")
+    with pytest.raises(JobFailed):
+        failed.result(PATIENCE)
+    running = client.generate("m", SECRET, max_tokens=10**6)
+    eventually(lambda: running.status().state == "running")
+    queued, waiting, dropped = (client.generate("m", SECRET, tenant=name) for name in "abc")
+    dropped.cancel()
+    expected = {plain.id: "SUCCESS", failed.id: "FAILURE", running.id: "STARTED", dropped.id: "REVOKED"}
+    expected |= {queued.id: "PENDING", waiting.id: "PENDING"}
+    eventually(lambda: states(url) == expected)
+    wait = {"timeout": PATIENCE * 1000}
+
+    page.goto(f"{url}/tasks")
+    for job_id, state in expected.items():
+        expect(page.locator(f"tr:has(a[href$='{job_id}'])")).to_contain_text(state, **wait)
+    badge = page.locator(f"tr:has(a[href$='{failed.id}']) .badge")
+    red, green, blue = badge.evaluate(
+        "e => getComputedStyle(e).backgroundColor.match(/[\\d.]+/g).map(Number)"
+    )[:3]
+    assert red > 2 * max(green, blue)
+    page.screenshot(path=tmp_path / "tasks.png")
+
+    worker = running.status().worker
+    eventually(lambda: [w["active"] for w in httpx.get(f"{url}/workers?json=1").json()["data"]] == [1])
+    page.goto(url)
+    expect(page.locator("#workers-table tbody tr")).to_have_text(
+        [re.compile(f"{re.escape(worker)}.*Online")], **wait
+    )
+    page.screenshot(path=tmp_path / "workers.png")
+
+    page.goto(f"{url}/broker")
+    assert page.locator("#queue-table tbody td").all_inner_texts()[:5] == ["stokehold.m", "3", "1", "2", "1"]
+
+    assert running.id in eventually(lambda: httpx.get(f"{url}/worker/{worker}").raise_for_status().text)
+    paths = [
+        "broker",
+        "api/tasks",
+        "api/workers?refresh=1",
+        f"worker/{worker}",
+        f"api/task/result/{plain.id}",
+    ]
+    for path in paths + [f"task/{job_id}" for job_id in expected]:
+        shown = httpx.get(f"{url}/{path}", timeout=PATIENCE).text
+        assert SECRET not in shown and urlsplit(redis_server.url).password not in shown, path
+
+    for job, button in ((queued, "Revoke"), (running, "Terminate")):
+        page.goto(f"{url}/task/{job.id}")
+        page.get_by_role("button", name=button).click()
+        eventually(lambda job=job: job.status().state == "cancelled" and states(url)[job.id] == "REVOKED")
+    assert waiting.result(PATIENCE).text == f" {SECRET}"
+
+
+def test_with_no_worker_up_only_flowers_own_page_can_revoke(flower, register, client, redis_server):
+    register(m=fake_model())
+    url, job = flower(), client.generate("m", "a")
+    assert httpx.post(f"{url}/api/task/revoke/{job.id}").status_code == 403
+    assert job.status().state == "queued"
+    with httpx.Client(base_url=url) as browser:
+        token = browser.get("/tasks").cookies["_xsrf"]
+        browser.post(f"/api/task/revoke/{job.id}", headers={"X-XSRFToken": token}).raise_for_status()
+    assert job.status().state == "cancelled"
+
+
+def test_a_state_that_changed_while_flower_was_cut_off_is_found_out(flower, register, client, redis_server):
+    register(m=fake_model())
+    url, job = flower(), client.generate("m", "a")
+    eventually(lambda: states(url) == {job.id: "PENDING"})
+    with connect(redis_server.url) as redis:
+        redis.execute_command(
+            "ACL",
+            "SETUSER",
+            "default",
+            "resetchannels",
+            "&stokehold:*",
+            "&celery-task*",
+            "&/0.celeryev/task.multi",
+        )
+        eventually(lambda: redis.publish("/0.celeryev/task.multi", "{}") == 0)
+    job.cancel()
+    eventually(lambda: states(url) == {job.id: "REVOKED"})
+
+
+def test_a_login_guards_pages_and_api(flower):
+    url = flower(FLOWER_BASIC_AUTH="me:secret")
+    for path in ("tasks", "broker", "api/tasks", "api/queues/length"):
+        assert httpx.get(f"{url}/{path}").status_code == 401
+        assert httpx.get(f"{url}/{path}", auth=("me", "secret")).status_code == 200
+
+
+@pytest.mark.parametrize("login", [{}, {"FLOWER_BASIC_AUTH": ""}])
+def test_beyond_loopback_it_refuses_to_start_with_no_login(launch, redis_server, login):
+    command = launch("flower", "--host", "0.0.0.0", "--port", 0, "--redis-url", redis_server.url, env=login)
+    assert command.wait() == 2
+    assert "FLOWER_BASIC_AUTH" in command.output()

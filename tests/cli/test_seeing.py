@@ -1,0 +1,105 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from stokehold import JobCancelled, JobFailed
+from tests.cli.commands import STOKEHOLD
+from tests.support import PATIENCE, eventually, fake_model
+
+
+@pytest.fixture(autouse=True)
+def _named_by_the_environment(redis_server, monkeypatch):
+    monkeypatch.setenv("STOKEHOLD_REDIS_URL", redis_server.url)
+
+
+def rows(text):
+    return [line.split() for line in text.splitlines()]
+
+
+def test_with_no_worker_the_backlog_shows_and_a_job_says_why_it_waits(stokehold, register, client):
+    register(m=fake_model())
+    first, second = client.generate("m", "a"), client.generate("m", "b")
+    shown = stokehold("status").out
+    assert rows(shown)[1][:3] == ["m", "2", "0"]
+    assert "m: no worker is up" in shown
+    assert "appendfsync no" in shown
+    assert ["jobs", "ahead", "1"] in rows(stokehold("job", second.id).out)
+    assert "no worker is up" in stokehold("job", first.id, "--json").json()["reason"]
+
+
+def test_a_waiting_command_says_why(launch, register):
+    register(m=fake_model())
+    launch("embed", "m", "a").until_it_says("is queued: no worker is up for model m")
+
+
+def test_cancel_says_whether_it_won(stokehold, register, client):
+    register(m=fake_model())
+    job = client.generate("m", "a")
+    assert stokehold("cancel", job.id, "--json").json() == {
+        "id": job.id,
+        "cancelled": True,
+        "state": "cancelled",
+    }
+    assert "had already ended" in stokehold("cancel", job.id).out
+    assert stokehold("job", job.id, "--wait").code == 1
+    with pytest.raises(JobCancelled):
+        job.result(0)
+
+
+def test_status_shows_workers_the_last_failed_start_and_tenants(stokehold, supervise, client, tmp_path):
+    (tmp_path / "fail-start").touch()
+    supervise(m=fake_model({"fault_folder": tmp_path}))
+    client.generate("m", "one two", max_tokens=5, tenant="[red]acme[/]").result(PATIENCE)
+    shown = stokehold("status").out
+    assert any(row[1:3] == ["m", "ready"] for row in rows(shown))
+    assert "the last failed start: the fake engine was told to fail" in shown
+    assert ["[red]acme[/]", "m", "2", "5"] in rows(shown)
+    assert stokehold("status", "--json").json()["models"][0]["totals"]["succeeded"] == 1
+
+
+def test_watch_follows_the_fleet_through_an_outage(launch, register, client, redis_server):
+    register(m=fake_model())
+    watch = launch("status", "--watch", "--json").until_it_says('"waiting": 0')
+    redis_server.stop()
+    watch.until_it_says("Redis is unavailable")
+    redis_server.start()
+    client.generate("m", "a")
+    watch.until_it_says('"waiting": 1')
+
+
+def test_watch_redraws_a_terminal_and_leaves_names_as_they_are(register):
+    register(**{"org/m": fake_model()})
+    screen, terminal = pty.openpty()
+    command = [*STOKEHOLD, "status", "--watch"]
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as watch:
+        os.close(terminal)
+        drawn = b""
+        try:
+            while drawn.count(b"org/m: no worker is up") < 2:
+                drawn += os.read(screen, 4096)
+        finally:
+            watch.kill()
+            os.close(screen)
+    assert b"\x1b[1A" in drawn  # the cursor went back up
+
+
+def test_failed_jobs_are_listed_and_run_again_once_the_fault_is_gone(stokehold, supervise, client):
+    faulty = supervise(m=fake_model({"fail_on": "boom", "max_model_len": 3}))
+    broken, refused = client.generate("m", "boom", tenant="acme"), client.generate("m", "a b c d")
+    for job in (broken, refused):
+        with pytest.raises(JobFailed):
+            job.result(PATIENCE)
+    listed = {job["id"]: job["replayable"] for job in stokehold("failed", "--json").json()}
+    assert listed == {broken.id: True, refused.id: False}
+    assert "over the model's limit of 3" in stokehold("failed").out
+    assert stokehold("failed", "--replay", refused.id).code == 2
+
+    faulty.stop()
+    supervise(m=fake_model())
+    (replayed,) = map(json.loads, stokehold("failed", "--replay-all", "--json").out.splitlines())
+    again = client.job(replayed["replayed_as"])
+    assert (again.result(PATIENCE).text, again.status().tenant) == (" boom", "acme")
+    eventually(lambda: broken.id not in stokehold("failed").out)
