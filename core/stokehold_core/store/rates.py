@@ -2,17 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
 
 from stokehold_core.connection import translating
 from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import Store
-
-
-class Spending(NamedTuple):
-    tenant: str
-    per_minute: int
-    requests: int
 
 
 class Rates:
@@ -22,7 +15,7 @@ class Rates:
         self._run = Scripts(store.redis)
 
     @translating
-    async def spend(self, spendings: Sequence[Spending]) -> list[float]:
-        """For each, 0 if it may pass, or the seconds until it could."""
-        waits = await self._run("rate", *chain.from_iterable(spendings))
+    async def spend(self, requests: Sequence[tuple[str, int]]) -> list[float]:
+        """For each (tenant, its limit a minute): 0 if it may pass, or the seconds until it could."""
+        waits = await self._run("rate", *chain.from_iterable(requests))
         return [milliseconds / 1000 for milliseconds in waits]

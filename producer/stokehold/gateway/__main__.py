@@ -1,13 +1,13 @@
 """A gateway with no CLI around it, for tests and benchmarks."""
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 
 from stokehold.gateway import serve
 from stokehold_core.connection import find_redis_url
 from stokehold_core.errors import StokeholdError
+from stokehold_core.logs import configure_logging
 from stokehold_core.settings.fleet import load_fleet
 
 
@@ -18,8 +18,8 @@ def main() -> None:
     parser.add_argument("--port", type=int)
     parser.add_argument("--data-dir", type=Path)
     given = parser.parse_args()
-    logging.basicConfig(level=logging.INFO)
     try:
+        configure_logging()
         fleet, redis_url = load_fleet(given.fleet_file), find_redis_url(folder=given.data_dir)
         serve(fleet, redis_url, host=given.host, port=given.port, data_dir=given.data_dir)
     except StokeholdError as error:

@@ -5,13 +5,14 @@ import gc
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from stokehold.gateway import health
+from stokehold.gateway import inference, jobs, openapi, overview, triton
 from stokehold.gateway.access import Keys
 from stokehold.gateway.errors import handle_errors
 from stokehold.gateway.replies import JsonResponse
@@ -26,7 +27,10 @@ Chore = Callable[[Gateway], Coroutine[Any, Any, None]]
 
 # Tried in this order, so the busiest come first.
 ROUTERS: list[APIRouter] = [
-    health.router,
+    inference.router,
+    jobs.router,
+    triton.router,
+    overview.router,
 ]
 # Each runs until it is cancelled.
 CHORES: list[Chore] = [
@@ -48,6 +52,8 @@ def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
+    describe = cache(lambda: openapi.describe(app, has_keys=bool(app.state.keys)))
+    app.openapi = describe  # type: ignore[method-assign]
     if origins := fleet.gateway.allow_origins:
         anything = ["*"]
         app.add_middleware(
@@ -73,7 +79,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
         for chore in chores:
             chore.cancel()
         await asyncio.wait(chores)
-        await gateway.session.close()
+        await gateway.close()
 
 
 async def _keep_running(chore: Chore, gateway: Gateway) -> None:

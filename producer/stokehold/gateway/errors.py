@@ -12,7 +12,7 @@ from stokehold.gateway.replies import JsonResponse
 from stokehold.openai_format import error_body, error_reply
 from stokehold_core.errors import StokeholdError
 
-_TRITON_PREFIXES = ("/v2/models", "/v2/health")
+TRITON_PREFIXES = ("/v2/models", "/v2/health")
 _LATER = {"Retry-After": "1"}
 # OpenAI's SDKs obey this. The fleet has retried already, and a request that kills engines must not return.
 _FINAL = {"X-Should-Retry": "false"}
@@ -37,7 +37,7 @@ def handle_errors(app: FastAPI) -> None:
 async def _reply(request: Request, error: Exception) -> Response:
     status, body = status_and_body(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
-    if request.scope["path"].startswith(_TRITON_PREFIXES):
+    if request.scope["path"].startswith(TRITON_PREFIXES):
         status = 400 if body["error"]["code"] == "model_not_found" else status
         body = {"error": body["error"]["message"]}
     return JsonResponse(body, status, headers)

@@ -49,7 +49,7 @@ class LocalGateway:
 
     def wait_until_ready(self, timeout: float = 120) -> Self:
         give_up = time.monotonic() + timeout
-        while not (listening := re.search(r"listens on (http://\S+:\d+)\D", self.log())):
+        while not (listening := re.search(r"listens on (http://[\w.\[\]:]+:\d+)\D", self.log())):
             if self.process.poll() is not None or time.monotonic() > give_up:
                 self.stop()
                 raise Unavailable(f"the gateway did not start:\n{self.log()[-4000:]}")

@@ -2,19 +2,25 @@
 
 import ipaddress
 import logging
+import multiprocessing
+import os
 import resource
+import signal
 import socket
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from stokehold.gateway.access import KEY_VARIABLE, Keys
 from stokehold.gateway.app import create_app
 from stokehold_core import connection
 from stokehold_core.errors import InvalidRequest
+from stokehold_core.logs import configure_logging
 from stokehold_core.settings.fleet import Fleet
 
 logger = logging.getLogger(__name__)
@@ -38,7 +44,7 @@ def serve(
     with _bind(host, port, has_keys=bool(Keys(settings))) as listener:
         host, port = listener.getsockname()[:2]
         config = uvicorn.Config(
-            partial(create_app, fleet, redis_url, data_dir or connection.data_dir()),
+            partial(_create_app, fleet, redis_url, data_dir or connection.data_dir()),
             factory=True,
             workers=settings.processes,
             backlog=_BACKLOG,
@@ -61,6 +67,20 @@ def serve(
                 uvicorn.Server(config).run([listener])
 
 
+def _create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
+    if multiprocessing.parent_process():
+        configure_logging()
+        threading.Thread(target=_follow_parent, daemon=True).start()
+    return create_app(fleet, redis_url, data_dir)
+
+
+def _follow_parent() -> None:
+    """An orphan would hold the port against the next gateway."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _bind(host: str, port: int, *, has_keys: bool) -> socket.socket:
     try:
         # IPv4 first, as for a name such as localhost that has both.
@@ -70,7 +90,9 @@ def _bind(host: str, port: int, *, has_keys: bool) -> socket.socket:
                 f"a gateway on {host} can be reached from other machines, so it needs API keys: "
                 f"set {KEY_VARIABLE}, or list keys under [gateway.tenants.NAME]"
             )
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+        return listener
     except (OSError, OverflowError) as error:
         raise InvalidRequest(f"the gateway cannot listen on {host}:{port}: {error}") from None
 

@@ -45,7 +45,7 @@ class Call:
         return self.route.render(self, job_id, result)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     params: type[Params]
     own: tuple[str, ...]  # keys that `build` or `render` reads from the body

@@ -14,7 +14,7 @@ from stokehold_core.requests import EmbedRequest, PoolRequest
 from stokehold_core.vectors import unpack_vectors
 
 _FIXED = {"cache_salt": (), "embed_dtype": ("float32",), "endianness": ("native", "little")}
-_SIDES = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
+SIDES = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
 _RESPELT = {"data_1": "text_1", "data_2": "text_2", "items": "documents"}
 
 
@@ -87,7 +87,7 @@ def _render_classify(call: Call, job_id: str, result: Json) -> Json:
 
 
 def _pairs(body: Json) -> Json:
-    given = [key for key in _SIDES if body.get(key) is not None]
+    given = [key for key in SIDES if body.get(key) is not None]
     pairs = {_RESPELT.get(key, key): body[key] for key in given}
     if len(pairs) < len(given):
         raise InvalidRequest(f"give the queries once and the documents once, not as {', '.join(given)}")
@@ -131,5 +131,5 @@ _FIXED_FOR_PAIRS = _FIXED | {
     "max_tokens_per_doc": (0,),
     "max_tokens_per_query": (0,),
 }
-SCORE = Route(PoolParams, _SIDES, _FIXED_FOR_PAIRS, _build_score, _render_score)
-RERANK = Route(PoolParams, (*_SIDES, "return_documents"), _FIXED_FOR_PAIRS, _build_rerank, _render_rerank)
+SCORE = Route(PoolParams, SIDES, _FIXED_FOR_PAIRS, _build_score, _render_score)
+RERANK = Route(PoolParams, (*SIDES, "return_documents"), _FIXED_FOR_PAIRS, _build_rerank, _render_rerank)
