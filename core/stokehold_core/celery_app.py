@@ -40,6 +40,17 @@ class Backend(RedisBackend):
         return client
 
 
+class _Connector:
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self._url, self._options = url, options
+
+    def __call__(self) -> Redis:
+        return connect(self._url, health_check_interval=25, **self._options)
+
+    def __json__(self) -> str:
+        return "stokehold"  # how `inspect stats` shows it: without the URL's password
+
+
 def make_app(url: str, **redis_options: Any) -> Celery:
     """Never Celery's current app, because users have their own."""
     app = Celery("stokehold", set_as_current=False, backend=f"{__name__}:Backend")
@@ -48,10 +59,9 @@ def make_app(url: str, **redis_options: Any) -> Celery:
         broker_read_url="redis://stokehold",
         broker_write_url="redis://stokehold",
         broker_transport=f"{__name__}:Transport",
-        broker_transport_options={"connect": lambda: connect(url, health_check_interval=25, **redis_options)},
+        broker_transport_options={"connect": _Connector(url, redis_options)},
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         accept_content=["json"],
     )
-    app.backend_cls = f"{__name__}:Backend"
     return app

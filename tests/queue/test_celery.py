@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlsplit
 
 import pytest
 from celery import chain, chord, group
@@ -180,3 +181,11 @@ def test_what_is_not_a_celery_message_is_set_aside(app, fleet):
     assert task(app, "generate", "fine").delay().get(PATIENCE)["text"] == " fine"
     assert redis.llen("stokehold:unreadable:quick") == len(junk)
     assert [app.AsyncResult(name).state for name in ("torn", "bare")] == ["FAILURE"] * 2
+
+
+def test_inspect_answers_without_the_redis_password(app, fleet):
+    inspect = app.control.inspect(limit=2, timeout=PATIENCE)
+    stats, conf = inspect.stats(), inspect.conf()
+    assert [worker["pool"]["max-concurrency"] for worker in stats.values()] == [256, 256]
+    assert len(conf) == 2
+    assert urlsplit(fleet.redis_url).password not in f"{stats}{conf}"

@@ -10,10 +10,9 @@ from redis import Redis
 from stokehold_core.connection import text
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store.keys import key
-from stokehold_core.store.records import Blame, Claim, Harvest, Outcome
+from stokehold_core.store.records import REVOKE_SECONDS, Blame, Claim, Harvest, Outcome
 from stokehold_core.store.scripts import Scripts
 
-_REVOKE_SECONDS = 3 * 3600  # as long as Celery's own workers remember one
 
 
 class LeaseLost(Exception):
@@ -72,7 +71,7 @@ class Lease:
         self._run("release", self._id, *chain.from_iterable((id, due or "") for id, due in jobs))
 
     def revoke(self, job_id: str) -> None:
-        self._run("cancel", job_id, _REVOKE_SECONDS)
+        self._run("cancel", job_id, REVOKE_SECONDS)
 
     def close(self, blame: Blame | None) -> None:
         self._run("dissolve", self._id, blame or "")

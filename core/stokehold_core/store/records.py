@@ -9,6 +9,8 @@ from stokehold_core.status import State
 
 Blame = Literal["engine", "worker"]
 
+REVOKE_SECONDS = 3 * 3600  # how long a revoke waits for its task, as in Celery's own workers
+
 
 class JobRecord(TypedDict):
     model: str

@@ -10,7 +10,7 @@ from stokehold_core.connection import connect_async, text, translating
 from stokehold_core.errors import UnknownJob
 from stokehold_core.status import WorkerStatus
 from stokehold_core.store.keys import key, outcome_key
-from stokehold_core.store.records import Blame, JobRecord, Order, Registration, Snapshot
+from stokehold_core.store.records import REVOKE_SECONDS, Blame, JobRecord, Order, Registration, Snapshot
 from stokehold_core.store.reports import Reports
 from stokehold_core.store.scripts import Scripts
 
@@ -96,6 +96,11 @@ class Store(Reports):
         if won is None:
             raise unknown_job(job_id)
         return bool(won)
+
+    @translating
+    async def revoke(self, job_id: str) -> None:
+        """Cancel a job, even a plain producer's that no worker has seen yet."""
+        await self._run("cancel", job_id, REVOKE_SECONDS)
 
     @translating
     async def forget(self, job_ids: Iterable[str]) -> None:

@@ -54,6 +54,11 @@ class Worker:
         self._death: str | None = None
         self._progress, self._progress_at = -1, time.monotonic()
 
+    @property
+    def running(self) -> int:
+        """How many of its tasks are in the engine."""
+        return self._feeder.ledger.running
+
     def run(self) -> str | None:
         """Serve until drained (None), or until the engine dies or hangs (the cause).
 

@@ -29,12 +29,13 @@
 --   webhook:ID                       string  an ended job's webhook, JSON, until it is delivered
 --   receiver:ORIGIN, receivers       zset    a receiver's webhooks, by the time they are due; the set of ORIGINs
 --   run:ID, runs                     string  a bulk run's progress, expiring; the zset of their ids
---   file:ID, batch:ID                string  the record of an OpenAI file or batch, JSON
+--   file:ID, batch:ID                hash    the record of an OpenAI file or batch
 --   files:TENANT, batches:TENANT     zset    a tenant's ids, which sort by age
---   holdings:TENANT                  hash    the bytes of a tenant's files, and its open batches
+--   holdings:TENANT                  hash    how many bytes, files and open batches a tenant has
 --   retention                        zset    files and ended batches, by the time they are to go
 --   open-batches                     zset    batches that have not ended, by when their runner's lease lapses
 --   ended-batches                    list    the latest few, for the fleet page
+--   rate:TENANT                      string  when a tenant's request allowance is full again
 --   clock                            string  when upkeep last ran
 -- Channels: stokehold:bell:MODEL wakes workers, stokehold:client:ID carries news to a waiting client.
 
