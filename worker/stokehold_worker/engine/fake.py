@@ -44,6 +44,7 @@ class FakeOptions(Strict):
     max_model_len: int = 2048
     revision: str = "fake"
     token_seconds: float = 0  # for each generated token
+    in_step: bool = False  # all requests get their next token together, as in a real batch
     request_seconds: float = 0
     start_seconds: float = 0
     switch_seconds: float | None = 0  # to sleep or to wake; None for an engine that cannot
@@ -73,6 +74,7 @@ class FakeEngine:
         self._options = options
         self._state: Literal["awake", "asleep", "hung", "dead"] = "awake"
         self._steps = 0
+        self._batch: asyncio.Task[None] | None = None
         shape = (_DISTINCT_VECTORS, options.dimensions)
         self._vectors = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
 
@@ -100,7 +102,7 @@ class FakeEngine:
         try:
             if on_delta or gated or self._options.token_seconds:
                 for piece in head + pieces:
-                    await self._step(self._options.token_seconds)
+                    await self._next_token()
                     for index in range(request.size):
                         if on_delta:
                             on_delta({"index": index, "text": piece})
@@ -229,6 +231,13 @@ class FakeEngine:
         await self._step(options.request_seconds)
         if options.fail_on and options.fail_on in text:
             raise RuntimeError("the fake engine was told to fail this request")
+
+    async def _next_token(self) -> None:
+        if not self._options.in_step:
+            return await self._step(self._options.token_seconds)
+        if self._batch is None or self._batch.done():
+            self._batch = asyncio.create_task(self._step(self._options.token_seconds))
+        return await asyncio.shield(self._batch)
 
     async def _step(self, seconds: float) -> None:
         if seconds:
