@@ -12,7 +12,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from stokehold.gateway import inference, jobs, openapi, overview, triton
+from stokehold.gateway import batches, inference, jobs, openapi, overview, page, triton
 from stokehold.gateway.access import Keys
 from stokehold.gateway.errors import handle_errors
 from stokehold.gateway.replies import JsonResponse
@@ -31,10 +31,13 @@ ROUTERS: list[APIRouter] = [
     jobs.router,
     triton.router,
     overview.router,
+    batches.router,
+    page.router,
 ]
 # Each runs until it is cancelled.
 CHORES: list[Chore] = [
     lambda gateway: upkeep.keep_up(gateway.store, gateway.fleet),
+    batches.keep_up,
 ]
 
 

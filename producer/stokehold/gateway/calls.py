@@ -11,15 +11,13 @@ from typing import Any, Protocol
 from fastapi import Request, Response
 
 from stokehold.gateway.access import Caller
-from stokehold.gateway.replies import EventStream, Write, while_connected
+from stokehold.gateway.replies import EventStream, Write, name_job, while_connected
 from stokehold.gateway.state import Gateway
 from stokehold.listener import Mailbox
 from stokehold.openai_format.call import AnyRequest, Json
 from stokehold_core.errors import Unavailable, UnknownJob
 from stokehold_core.messages import JobOptions
 from stokehold_core.outcomes import failure_in
-
-JOB_HEADER = "x-request-id"
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _MAX_TRACESTATE = 512
@@ -69,7 +67,6 @@ class BlockingCall:
                 streams = [session.stream(id) for id in ids]
                 # Only a worker can refuse some input, so the status waits for each job's first events.
                 firsts = [await anext(stream, []) for stream in streams]
-                response.headers[JOB_HEADER] = ids[0]
                 unsent = encoder.begin(ids[0])
                 for id, first, stream in zip(ids, firsts, streams, strict=True):
                     await write(unsent + encoder.deltas(first))
@@ -80,8 +77,7 @@ class BlockingCall:
                     unsent = encoder.result(await session.result(id))
                 return unsent
 
-        response = EventStream(produce, encoder.error)
-        return response
+        return EventStream(produce, encoder.error)
 
     @asynccontextmanager
     async def _jobs(self) -> AsyncIterator[list[str]]:
@@ -89,6 +85,7 @@ class BlockingCall:
         try:
             # Not interrupted by a hang-up, which could leave a job stored and its id unknown.
             await self._submit(mailboxes)
+            name_job(self.http.scope, mailboxes[0].job_id)
             async with while_connected(self.http.receive):
                 yield [mailbox.job_id for mailbox in mailboxes]
         except UnknownJob:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from stokehold.gateway import schemas
 from stokehold.gateway.access import caller_of
 from stokehold.gateway.body import read_json
-from stokehold.gateway.calls import JOB_HEADER, BlockingCall, Encoder, job_options
+from stokehold.gateway.calls import BlockingCall, Encoder, job_options
 from stokehold.gateway.chunks import ChatChunks, CompletionChunks
 from stokehold.gateway.openapi import documented
 from stokehold.gateway.replies import JsonResponse
@@ -42,7 +42,7 @@ def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
             return blocking.stream(_encoder(call, len(calls)))
         id, results = await blocking.results()
         reply = render_completions(call, id, *results) if len(calls) > 1 else call.reply(id, results[0])
-        return JsonResponse(reply, headers={JOB_HEADER: id})
+        return JsonResponse(reply)
 
     return infer
 

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 Write = Callable[[bytes], Awaitable[None]]
 
+_JOB_HEADERS = "stokehold.job_headers"  # a key of the ASGI scope
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -24,9 +25,18 @@ _EVENT_HEADERS = (
 )
 
 
+def name_job(scope: Scope, job_id: str) -> None:
+    """Whatever reply this request gets, an error too, will carry the job's id."""
+    scope[_JOB_HEADERS] = [(b"x-request-id", job_id.encode())]
+
+
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return orjson.dumps(content)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.raw_headers += scope.get(_JOB_HEADERS, ())
+        await super().__call__(scope, receive, send)
 
 
 class EventStream(Response):
@@ -50,7 +60,8 @@ class EventStream(Response):
             nonlocal started
             if not started:
                 started = True
-                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                headers = [*self.raw_headers, *scope.get(_JOB_HEADERS, ())]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": events, "more_body": more})
 
         try:

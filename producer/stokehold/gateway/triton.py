@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from stokehold.gateway.access import CallerDep, caller_of
 from stokehold.gateway.body import read_json
-from stokehold.gateway.calls import JOB_HEADER, BlockingCall, job_options
+from stokehold.gateway.calls import BlockingCall, job_options
 from stokehold.gateway.openapi import documented
 from stokehold.gateway.replies import EventStream, JsonResponse, Write
 from stokehold.gateway.state import GatewayDep
@@ -112,8 +112,8 @@ async def generate(name: ModelName, request: Request, gateway: GatewayDep, calle
     if call.streams:
         raise InvalidRequest("stream is true, and generate gives one reply: use generate_stream")
     blocking = BlockingCall(gateway, request, name, [call.request], job_options(request, caller))
-    id, [result] = await blocking.results()
-    return JsonResponse(call.reply(result), headers={JOB_HEADER: id})
+    _, [result] = await blocking.results()
+    return JsonResponse(call.reply(result))
 
 
 @router.post(

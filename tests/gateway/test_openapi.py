@@ -1,0 +1,68 @@
+"""The OpenAPI document is true: schemathesis makes requests from it, and checks the replies against it."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
+
+from stokehold.openai_format import ROUTES
+from tests.gateway.support import bearer
+from tests.support import PATIENCE
+
+CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
+KEY = bearer("operator-key")
+
+
+@pytest.fixture(scope="module")
+def api(keyed_gateway):
+    api = schemathesis.openapi.from_url(f"{keyed_gateway.url}/openapi.json")
+    api.validate()
+    return api
+
+
+def checked(case):
+    return case.call_and_validate(checks=CHECKS, headers=KEY, timeout=PATIENCE)
+
+
+def test_each_documented_example_works_and_its_reply_has_the_documented_shape(api):
+    shapes = api.raw_schema["components"]["schemas"]
+    triton = ("/v2/models/{model}/generate", "/v2/models/{model}/generate_stream")
+    for path in (*ROUTES, "/v1/jobs", *triton):
+        content = api.raw_schema["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        [example] = shapes[content["schema"]["$ref"].rpartition("/")[2]]["examples"]
+        model = {"model": "chat"}
+        where = {"path_parameters": model, "body": example} if path in triton else {"body": example | model}
+        assert checked(api[path]["POST"].Case(**where)).status_code in (200, 202), path
+
+
+@pytest.mark.parametrize("kind", ["generate", "embed", "pool"])
+def test_a_job_has_the_documented_shape(api, keyed, kind):
+    job = keyed.post("/v1/jobs", json={"model": "chat", "kind": kind, "input": "a"}, headers=KEY).json()
+    assert checked(api["/v1/jobs/{id}"]["GET"].Case(path_parameters=job, query={"wait": 60})).json()["result"]
+    assert checked(api["/v1/jobs/{id}/stream"]["GET"].Case(path_parameters=job)).status_code == 200
+
+
+def test_generated_requests_get_documented_replies(api):
+    statuses = set()
+    for operation in (found.ok() for found in api.get_all_operations()):
+
+        @settings(max_examples=8, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+        @given(case=operation.as_strategy())
+        def check(case):
+            if "model" in (case.path_parameters or {}):
+                case.path_parameters["model"] = "chat"
+            elif isinstance(case.body, dict) and case.path in (*ROUTES, "/v1/jobs"):
+                case.body["model"] = "chat"
+            # The fake engine would dutifully write two billion tokens.
+            for key in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
+                if isinstance(case.body, dict) and case.body.get(key):
+                    case.body[key] = 3
+            statuses.add(checked(case).status_code)
+
+        check()
+    assert statuses >= {200, 400, 404}
