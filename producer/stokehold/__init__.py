@@ -3,6 +3,7 @@
 The names here and in `stokehold.testing` are public. Every other module is private.
 """
 
+from stokehold.bulk.summary import RunSummary
 from stokehold.client import AsyncClient, Client
 from stokehold.job import AsyncJob, Job
 from stokehold.signatures import embed_signature, generate_signature, pool_signature
@@ -40,6 +41,7 @@ __all__ = [
     "PoolResult",
     "QueueFull",
     "ResultTimeout",
+    "RunSummary",
     "StokeholdError",
     "StreamEvent",
     "Unavailable",

@@ -1,10 +1,13 @@
 """The clients. Both may be shared by threads and coroutines, and used after a fork."""
 
+import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
+from stokehold.bulk.summary import RunSummary
 from stokehold.job import AsyncJob, Job
 from stokehold.link import Link, blocking
+from stokehold_core.errors import StokeholdError
 from stokehold_core.messages import JobOptions
 from stokehold_core.params import ParamsLike
 from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest, PoolTask, Request
@@ -16,6 +19,8 @@ Embedding = TypeVar("Embedding")
 Pooling = TypeVar("Pooling")
 
 _Build = Callable[[], tuple[Request, JobOptions]]
+_Path = str | os.PathLike[str]
+_OnProgress = Callable[[RunSummary], object] | None
 
 
 class _Submits(Generic[Generating, Embedding, Pooling]):
@@ -99,6 +104,16 @@ class _Submits(Generic[Generating, Embedding, Pooling]):
         mailbox = await self._link.session().submit(model, request, options)
         return AsyncJob(self._link, mailbox.job_id, mailbox)
 
+    async def _run(
+        self, input: Any, output: _Path, on_progress: _OnProgress, given: dict[str, Any]
+    ) -> RunSummary:
+        try:
+            from stokehold.bulk.options import RunOptions
+            from stokehold.bulk.runner import run
+        except ModuleNotFoundError as error:
+            raise StokeholdError(f"run needs {error.name}: install Stokehold with its bulk extra") from None
+        return await run(self._link.session(), input, output, RunOptions.of(given), on_progress)
+
 
 class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
     """Submits jobs to a fleet, and finds them again by id."""
@@ -106,6 +121,19 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
     def job(self, job_id: str) -> Job[Any]:
         """A handle on a job from any process. It works until the job's result expires."""
         return Job(AsyncJob(self._link, job_id))
+
+    def run(
+        self, input: Any, output: _Path, *, on_progress: _OnProgress = None, **options: Any
+    ) -> RunSummary:
+        """Put every row of `input` through the fleet, as `stokehold run` does. The same call again resumes.
+
+        `input` is a file, folder, glob or URL, Arrow data, or any iterable. `output` is a folder for Parquet,
+        or a file ending in .jsonl. The options begin with `model` and `task`; docs/bulk.md lists them all.
+        Other keywords are parameters, as for a single job.
+        """
+        from stokehold.bulk.interrupts import blocking_to_the_end
+
+        return blocking_to_the_end(self._run(input, output, on_progress, options))
 
     def close(self) -> None:
         """Give the connections back. Jobs go on."""
@@ -132,6 +160,11 @@ class AsyncClient(
 
     def job(self, job_id: str) -> AsyncJob[Any]:
         return AsyncJob(self._link, job_id)
+
+    async def run(
+        self, input: Any, output: _Path, *, on_progress: _OnProgress = None, **options: Any
+    ) -> RunSummary:
+        return await self._run(input, output, on_progress, options)
 
     async def close(self) -> None:
         await self._link.close()

@@ -1,0 +1,83 @@
+"""A few thousand input rows, whatever they were read from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+CHUNK_ROWS = 4096
+CHUNK_BYTES = 2**24
+
+
+def fold(name: object) -> str:
+    """Column names match whatever their case and padding."""
+    return str(name).strip().casefold()
+
+
+def find(name: str, columns: Iterable[str]) -> str | None:
+    alike = [column for column in columns if fold(column) == fold(name)]
+    return name if name in alike else next(iter(alike), None)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """`data` is an Arrow batch, or records whose keys may differ from one to the next."""
+
+    data: pa.RecordBatch | list[dict[str, Any]]
+    unreadable: dict[int, str] = field(default_factory=dict)  # by index, with the reason
+    lines: list[int] | None = None  # where each row stands in a text file
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def columns(self) -> list[str]:
+        if isinstance(self.data, list):
+            return list(dict.fromkeys(key for record in self.data for key in record))
+        return list(self.data.schema.names)
+
+    def array(self, name: str) -> pa.Array | None:
+        """None for records, and for a column that is not here."""
+        if isinstance(self.data, list) or (column := find(name, self.columns)) is None:
+            return None
+        return self.data.column(self.columns.index(column))
+
+    def values(self, name: str) -> list[Any]:
+        if isinstance(self.data, list):
+            try:
+                return [record[name] for record in self.data]
+            except KeyError:
+                spellings = [name, *(column for column in self.columns if fold(column) == fold(name))]
+                return [next((record[s] for s in spellings if s in record), None) for record in self.data]
+        array = self.array(name)
+        if array is None:
+            return [None] * len(self)
+        if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
+            return [self._decoded(index, value) for index, value in enumerate(array.to_pylist())]
+        if pa.types.is_nested(array.type):
+            return [_without_nulls(value) for value in array.to_pylist(maps_as_pydicts="lossy")]
+        return list(array.to_pylist())
+
+    def place(self, index: int) -> str:
+        return f"line {self.lines[index]}: " if self.lines else ""
+
+    def _decoded(self, index: int, value: bytes | None) -> str | None:
+        try:
+            return None if value is None else value.decode()
+        except UnicodeDecodeError:
+            self.unreadable.setdefault(index, not_text("utf-8"))
+            return None
+
+
+def not_text(encoding: str) -> str:
+    return f"the text is not {encoding.upper()}: save the file as UTF-8, or name its encoding"
+
+
+def _without_nulls(value: Any) -> Any:
+    """An Arrow struct gives every row every field. A null one stands for a key that the row lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value

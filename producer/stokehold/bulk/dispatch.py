@@ -1,0 +1,74 @@
+"""One task's trip through the fleet, however often Redis is away, full or wiped."""
+
+import asyncio
+from contextlib import suppress
+
+from stokehold.listener import Mailbox
+from stokehold.session import Session
+from stokehold_core.errors import QueueFull, StokeholdError, Unavailable, UnknownJob, UnknownModel
+from stokehold_core.messages import JobOptions
+from stokehold_core.requests import RowsRequest
+from stokehold_core.results import RowsResult
+
+_RESULT_SECONDS = 600  # how long the results of a killed runner stay in Redis
+_PAUSE_SECONDS = 0.25
+_PARTING_SECONDS = 5  # the most that a stopping run waits for Redis
+
+
+class Dispatcher:
+    def __init__(self, session: Session, tenant: str | None) -> None:
+        self.obstacle: str | None = None  # why the latest submit did not go through
+        self._session = session
+        self._options = JobOptions(priority="bulk", tenant=tenant, result_seconds=_RESULT_SECONDS)
+        self._submitting: set[asyncio.Task[Mailbox]] = set()
+        self._out: dict[str, Mailbox] = {}  # every job that Redis may hold for us
+        self._read: list[str] = []
+
+    async def answer(self, model: str, request: RowsRequest) -> RowsResult:
+        """Raises the task's own error, or InvalidRequest if it is too large to send."""
+        while True:
+            submit = asyncio.create_task(self._submit(model, request))
+            self._submitting.add(submit)
+            submit.add_done_callback(self._submitting.discard)
+            try:
+                # Shielded, so that `close` learns the id of a job that is on its way.
+                job_id = (await asyncio.shield(submit)).job_id
+            except (QueueFull, Unavailable, UnknownModel) as error:
+                self.obstacle = str(error)
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
+            self.obstacle = None
+            try:
+                return RowsResult.model_validate(await self._session.result(job_id))
+            except UnknownJob:  # Redis was wiped
+                del self._out[job_id]
+            finally:
+                if job_id in self._out and self._out[job_id].outcome:
+                    self._out[job_id].outcome = None
+                    self._read.append(job_id)
+
+    async def _submit(self, model: str, request: RowsRequest) -> Mailbox:
+        mailbox = await self._session.submit(model, request, self._options)
+        self._out[mailbox.job_id] = mailbox
+        return mailbox
+
+    async def free_read(self) -> None:
+        """Redis is only a pipe. What cannot be freed now expires by itself."""
+        job_ids, self._read = self._read, []
+        if job_ids:
+            with suppress(Unavailable):
+                await asyncio.shield(self._session.store.forget(job_ids))
+            for job_id in job_ids:
+                del self._out[job_id]
+
+    def recheck(self) -> None:
+        """Look our jobs up again. No news comes of those that a wipe took."""
+        for mailbox in self._out.values():
+            mailbox.doubt()
+
+    async def close(self) -> None:
+        with suppress(StokeholdError, TimeoutError):
+            async with asyncio.timeout(_PARTING_SECONDS):
+                await asyncio.gather(*self._submitting, return_exceptions=True)
+                if self._out:
+                    await self._session.store.forget(list(self._out))

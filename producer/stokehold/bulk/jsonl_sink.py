@@ -1,0 +1,163 @@
+"""One JSONL file. Rows are added as they end, and put in the input's order when the run ends.
+
+Object stores cannot append, and a runner with no lock must not. Their rows wait in segments until then.
+"""
+
+import os
+import secrets
+import shutil
+import tempfile
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stokehold.bulk.places import Place
+from stokehold.bulk.work import JSON, to_json
+
+_SEGMENT_BYTES = 2**25
+_TALLIED = pa.schema({"source": pa.string(), "row": pa.int64(), "error": pa.bool_(), "truncated": pa.bool_()})
+
+
+class JsonlSink:
+    def __init__(self, file: Place, state: Place, *, locked: bool) -> None:
+        self._file, self._state, self._appends = file, state, locked and file.is_local
+        self._unsaved = bytearray()  # for the next segment
+        self._last = ("", 0)
+        self._is_tidy = True  # every line is whole, and follows the one before it in the input
+
+    def is_empty(self) -> bool:
+        return not any(piece.fs.size(piece.path) for piece in self._pieces())
+
+    def scan(self) -> Iterator[pa.Table]:
+        self._last, self._is_tidy = ("", 0), True
+        with self._joined() as file:
+            marks = (
+                (
+                    record["source"],
+                    record["row"],
+                    record["error"] is not None or None,
+                    record.get("truncated"),
+                )
+                for record, _ in self._records(file)
+            )
+            while some := list(islice(marks, 2**16)):
+                yield pa.table(list(zip(*some, strict=True)), schema=_TALLIED)
+
+    def clear(self) -> None:
+        for piece in self._pieces():
+            piece.remove()
+
+    def drop_failed(self) -> None:
+        self._rewrite(with_failed=False)
+
+    def begin(self) -> None:
+        if self._appends and not self._is_tidy:  # a line that was cut short would spoil the next
+            self._rewrite(with_failed=True)
+
+    def write(self, table: pa.Table) -> None:
+        lines = []
+        for values in zip(*map(_json_values, table.columns), strict=True):
+            self._follow(values[0], values[1])
+            lines += (to_json(dict(zip(table.column_names, values, strict=True))), b"\n")
+        if not self._appends:
+            self._unsaved += b"".join(lines)
+            if len(self._unsaved) >= _SEGMENT_BYTES:
+                self.commit()
+            return
+        size = os.path.getsize(self._file.path) if os.path.exists(self._file.path) else 0
+        try:
+            with self._file.open("ab") as file:
+                file.writelines(lines)
+        except OSError:
+            if os.path.isfile(self._file.path):
+                os.truncate(self._file.path, size)
+            raise
+
+    def commit(self) -> None:
+        if self._appends:
+            with self._file.open("ab") as file:
+                os.fsync(file.fileno())
+        elif self._unsaved:
+            with (self._state / f"{secrets.token_hex(8)}.segment").replacing(self._state) as file:
+                file.write(bytes(self._unsaved))
+            self._unsaved.clear()
+
+    def finish(self, complete: bool) -> None:
+        self.commit()
+        if not self._is_tidy or self._pieces() != [self._file]:
+            self._rewrite(with_failed=True)
+
+    def _pieces(self) -> list[Place]:
+        segments = [child for child in self._state.children() if child.name.endswith(".segment")]
+        self._file.fs.invalidate_cache()
+        return [self._file] * self._file.fs.exists(self._file.path) + segments
+
+    @contextmanager
+    def _joined(self) -> Iterator[BinaryIO]:
+        """Every line so far, in a local file."""
+        pieces = self._pieces()
+        if self._file.is_local and pieces == [self._file]:
+            with self._file.open() as file:
+                yield file
+            return
+        with tempfile.TemporaryFile() as joined:
+            for piece in pieces:
+                with piece.open() as file:
+                    shutil.copyfileobj(file, joined)
+                joined.write(b"\n")
+            joined.seek(0)
+            yield joined
+
+    def _records(self, file: BinaryIO) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole line, with its offset."""
+        offset = 0
+        for line in file:
+            try:
+                record = orjson.loads(line)
+                if not (line.endswith(b"\n") and "error" in record and record["row"] > 0):
+                    raise ValueError
+                self._follow(record["source"], record["row"])
+            except (ValueError, KeyError, TypeError):
+                self._is_tidy &= line == b"\n" and not self._appends
+            else:
+                yield record, offset
+            offset += len(line)
+
+    def _follow(self, source: str, row: int) -> None:
+        self._is_tidy &= (source, row) > self._last
+        self._last = max(self._last, (source, row))
+
+    def _rewrite(self, *, with_failed: bool) -> None:
+        segments = [piece for piece in self._pieces() if piece != self._file]
+        places: dict[str, tuple[array[int], array[int]]] = {}  # each source's rows, and their offsets
+        with self._joined() as old, self._file.replacing(self._state) as new:
+            for record, offset in self._records(old):
+                if with_failed or record["error"] is None:
+                    rows, offsets = places.setdefault(record["source"], (array("q"), array("q")))
+                    rows.append(record["row"])
+                    offsets.append(offset)
+            for _, (rows, offsets) in sorted(places.items()):
+                for index in np.unique(rows, return_index=True)[1]:
+                    old.seek(offsets[index])
+                    new.write(old.readline())
+        for segment in segments:
+            segment.remove()
+        self._is_tidy = True
+
+
+def _json_values(column: pa.ChunkedArray) -> list[Any]:
+    type = column.type
+    if type == JSON:
+        return [text and orjson.Fragment(text.replace("\n", " ")) for text in column.to_pylist()]
+    if pa.types.is_timestamp(type):  # Python's own would drop nanoseconds
+        return list(pc.replace_substring(column.cast(pa.string()), " ", "T").to_pylist())
+    if pa.types.is_list(type) and pa.types.is_floating(type.value_type):
+        return list(column.to_numpy())
+    return list(column.to_pylist(maps_as_pydicts="lossy"))

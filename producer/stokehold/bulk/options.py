@@ -1,0 +1,96 @@
+"""What a run is asked to do."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.limits import MAX_INPUTS
+from stokehold_core.params import EmbedParams, GenerateParams, Params, PoolParams
+from stokehold_core.requests import Kind, PoolTask
+from stokehold_core.validation import Strict, unknown, validated
+
+Format = Literal["parquet", "jsonl", "csv", "text"]
+
+PARAMS: dict[Kind, type[Params]] = {"generate": GenerateParams, "embed": EmbedParams, "pool": PoolParams}
+
+# A resumed run must agree on these, since they decide what the output holds.
+_DECISIVE = (
+    "task",
+    "pool_task",
+    "column",
+    "template",
+    "chat",
+    "system",
+    "keep",
+    "dtype",
+    "format",
+    "encoding",
+)
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+class RunOptions(Strict):
+    """docs/bulk.md describes each."""
+
+    model: str | None = None
+    task: Kind | None = None
+    pool_task: PoolTask | None = None
+    params: tuple[Any, ...] = ()  # routes to join, each as a job's `params`
+
+    column: str | None = None
+    template: str | None = None
+    chat: bool = False
+    system: str | None = None
+    keep: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    format: Format | None = None
+    encoding: str = "utf-8"
+    limit: NonNegativeInt | None = None
+    dtype: Literal["float32", "float16"] = "float32"
+
+    batch_size: Annotated[int, Field(ge=1, le=MAX_INPUTS)] | None = None
+    group_window: NonNegativeInt = 10_000
+    tenant: str | None = None
+    stop_after_failures: NonNegativeInt = 1000
+    retry_failed: bool = False
+    overwrite: bool = False
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        """Keywords that are parameters of a job join `params`, and win."""
+        names = {name for params in PARAMS.values() for name in (*params.model_fields, *params.synonyms)}
+        fields = {name: value for name, value in given.items() if name in names}
+        own = {name: value for name, value in given.items() if name not in names and value is not None}
+        for name in own.keys() - cls.model_fields.keys():
+            raise InvalidRequest(unknown("option", name, [*cls.model_fields, *names]))
+        if own.get("task") in get_args(PoolTask) and own["task"] != "embed":  # as `Client.pool` spells it
+            own |= {"task": "pool", "pool_task": own["task"]}
+        return validated(cls, own | {"params": (own.get("params"), fields)})
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name.removesuffix("-sig")
+        except LookupError as error:
+            raise ValueError(str(error)) from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.column and self.template:
+            raise ValueError("give column or template, not both: a template names its own columns")
+        if self.pool_task and self.task != "pool":
+            raise ValueError("pool_task needs task pool")
+        if (self.chat or self.system) and self.task != "generate":
+            raise ValueError("chat and system need task generate")
+        if self.dtype != "float32" and self.task != "embed":
+            raise ValueError("dtype needs task embed")
+        return self
+
+    def decisive(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(_DECISIVE))

@@ -1,0 +1,136 @@
+"""A folder of Parquet parts. A part appears whole or not at all, and holds rows in the order they ended."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from stokehold.bulk.places import Place
+
+PART_BYTES = 2**27  # also keeps a part's vectors far below Arrow's 2^31 elements to an array
+ROW_GROUP_BYTES = 2**23
+
+_PART = re.compile(r"part-(\d+)\.parquet")
+_TALLIED = ("source", "row", "error", "truncated")
+
+
+class ParquetSink:
+    def __init__(self, folder: Place, state: Place, schema: pa.Schema) -> None:
+        self._folder, self._state, self._schema = folder, state, schema
+        self._pending: list[pa.Table] = []
+        self._pending_bytes = self._part_bytes = 0
+        self._part: ExitStack | None = None
+        self._writer: Any = None
+        self._next_number = 0
+
+    def is_empty(self) -> bool:
+        return all(child.name.startswith((".", "_")) for child in self._folder.children())
+
+    def scan(self) -> Iterator[pa.Table]:
+        """A part that a crash of the machine has damaged is removed, so its rows are done again."""
+        for part in self._parts():
+            self._next_number = max(self._next_number, int(part.name[5:-8]) + 1)
+            try:
+                with part.open() as stored:
+                    file = pq.ParquetFile(stored)
+                    table = file.read([name for name in _TALLIED if name in file.schema_arrow.names])
+            except pa.ArrowInvalid:
+                part.remove()
+            else:
+                yield table
+
+    def clear(self) -> None:
+        for part in self._parts():
+            part.remove()
+        self._next_number = 0
+
+    def drop_failed(self) -> None:
+        for part in self._parts():
+            with part.open() as stored:
+                file = pq.ParquetFile(stored)
+                is_ok = file.read(["error"])["error"].is_null()
+                table = file.read().filter(is_ok) if False in is_ok.unique().to_pylist() else None
+            if table is not None and len(table):
+                with self._writing(part, table.schema) as writer:
+                    writer.write_table(table)
+            elif table is not None:
+                part.remove()
+
+    def begin(self) -> None:
+        (self._folder / "_SUCCESS").remove()
+
+    def write(self, table: pa.Table) -> None:
+        self._pending.append(table)
+        self._pending_bytes += table.nbytes
+        if self._pending_bytes >= ROW_GROUP_BYTES:
+            self._write_row_group()
+        if self._part_bytes >= PART_BYTES:
+            self.commit()
+
+    def commit(self) -> None:
+        if self._pending:
+            self._write_row_group()
+        part, self._part, self._part_bytes = self._part, None, 0
+        if part:
+            part.close()
+
+    def finish(self, complete: bool) -> None:
+        if not (self._pending or self._part or self._parts()):
+            self.write(self._schema.empty_table())
+        self.commit()
+        if complete:
+            (self._folder / "_SUCCESS").open("wb").close()
+
+    def _write_row_group(self) -> None:
+        table, size = _in_order(self._pending), self._pending_bytes
+        self._pending, self._pending_bytes = [], 0
+        # The stack is ours again only if the write succeeds. Otherwise it discards the draft.
+        with self._part or ExitStack() as part:
+            if self._part is None:
+                name = self._folder / f"part-{self._next_number:05}.parquet"
+                self._writer = part.enter_context(self._writing(name, self._schema))
+                self._next_number += 1
+            self._part = None
+            self._writer.write_table(table)
+            self._part, self._part_bytes = part.pop_all(), self._part_bytes + size
+
+    @contextmanager
+    def _writing(self, part: Place, schema: pa.Schema) -> Iterator[Any]:
+        # Vectors do not compress, and a dictionary or statistics of them would cost most of the time.
+        plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        draft = self._state.draft()
+        try:
+            with (
+                pa.OSFile(draft.path, "wb") if draft.is_local else draft.open("wb") as file,
+                pq.ParquetWriter(
+                    file,
+                    schema,
+                    compression=dict.fromkeys(plain, "zstd"),
+                    use_dictionary=["source", "error", "finish_reason"],
+                    write_statistics=plain,
+                    write_batch_size=2**16,
+                ) as writer,
+            ):
+                yield writer
+            draft.publish(part)
+        except BaseException:
+            with suppress(OSError):
+                draft.remove()
+            raise
+
+    def _parts(self) -> list[Place]:
+        return [child for child in self._folder.children() if _PART.fullmatch(child.name)]
+
+
+def _in_order(tables: list[pa.Table]) -> pa.Table:
+    """Sorted by source and row. Whole tasks are put in order first, which mostly spares copying them."""
+    filled = [table for table in tables if len(table)]
+    filled.sort(key=lambda table: (table["source"][0].as_py(), table["row"][0].as_py()))
+    table = pa.concat_tables(filled or tables)
+    order = pc.sort_indices(table.select(["source", "row"]), [("source", "ascending"), ("row", "ascending")])
+    return table if (np.diff(order.to_numpy().astype(np.int64)) == 1).all() else table.take(order)

@@ -1,0 +1,96 @@
+"""Paths and URLs, on any file system that fsspec knows."""
+
+import os
+import posixpath
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from stokehold_core.errors import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    fs: Any
+    path: str
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "Place":
+        if not os.fspath(location):
+            raise InvalidRequest("a path is empty")
+        try:
+            fs, path = fsspec.core.url_to_fs(os.fspath(location))
+        except (ValueError, ImportError) as error:
+            raise InvalidRequest(str(error)) from None
+        return cls(fs, os.path.abspath(path) if isinstance(fs, LocalFileSystem) else path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.fs, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path.split("?")[0]  # a query may hold a signature
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(str(self))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def holds(self, other: "Place") -> bool:
+        """Whether `other` is this place, or lies under it."""
+        ours, theirs = (os.path.realpath(p.path) if p.is_local else p.path for p in (self, other))
+        return type(self.fs) is type(other.fs) and f"{theirs}/".startswith(f"{ours.rstrip('/')}/")
+
+    def children(self) -> list["Place"]:
+        self.fs.invalidate_cache(self.path)
+        try:
+            return [Place(self.fs, path) for path in sorted(self.fs.ls(self.path, detail=False))]
+        except FileNotFoundError:
+            return []
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        file: BinaryIO = open(self.path, mode) if self.is_local else self.fs.open(self.path, mode)  # type: ignore[assignment]  # noqa: SIM115
+        return file
+
+    def read(self) -> bytes | None:
+        self.fs.invalidate_cache(self.path)
+        try:
+            return bytes(self.fs.cat_file(self.path))
+        except FileNotFoundError:
+            return None
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    def draft(self) -> "Place":
+        """A new name in this folder, for a file that is being written."""
+        return self / f".{secrets.token_hex(6)}.draft"
+
+    def publish(self, name: "Place") -> None:
+        """Give this finished draft its name, so that it appears whole or not at all."""
+        if self.is_local:
+            with open(self.path, "rb") as file:
+                os.fsync(file.fileno())
+            os.replace(self.path, name.path)
+        else:
+            self.fs.cp_file(self.path, name.path)
+            self.remove()
+
+    @contextmanager
+    def replacing(self, drafts: "Place") -> Iterator[BinaryIO]:
+        draft = drafts.draft()
+        try:
+            with draft.open("wb") as file:
+                yield file
+            draft.publish(self)
+        except BaseException:
+            draft.remove()
+            raise

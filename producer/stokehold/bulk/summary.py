@@ -1,0 +1,22 @@
+"""What a run has done."""
+
+from stokehold_core.results import Record
+
+
+class RunSummary(Record):
+    """Counts of the whole output, earlier runs included. When `complete`, rows = ok + failed."""
+
+    rows: int = 0  # read from the input
+    ok: int = 0
+    failed: int = 0
+    truncated: int = 0  # rows that were cut to fit the model
+    resumed: int = 0  # rows that were in the output already
+    complete: bool = False
+    # Of this run alone:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0
+    first_error: str | None = None
+    # While it runs:
+    total: int | None = None  # the rows expected; an estimate until the input has been read
+    waiting: str | None = None  # why nothing moves

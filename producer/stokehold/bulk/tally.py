@@ -1,0 +1,38 @@
+"""Which rows the output holds. One byte a row is all that a run's memory grows by."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.ok = self.failed = self.truncated = 0
+        self._held: dict[str, NDArray[np.bool_]] = {}
+
+    def count(self, table: pa.Table) -> None:
+        self.failed += len(table) - table["error"].null_count
+        self.ok += table["error"].null_count
+        if "truncated" in table.column_names:
+            self.truncated += pc.sum(table["truncated"]).as_py() or 0
+
+    def restore(self, table: pa.Table) -> None:
+        """Count rows that an earlier run wrote, and remember them. Nothing is counted twice."""
+        for source in pc.unique(table["source"]).to_pylist():
+            own = table.filter(pc.equal(table["source"], source))
+            numbers, firsts = np.unique(own["row"].to_numpy(), return_index=True)
+            held = self._held.get(source, np.zeros(0, bool))
+            if len(held) <= numbers[-1]:
+                held = self._held[source] = np.pad(held, (0, numbers[-1] + 1 - len(held) + len(held) // 4))
+            self.count(own.take(firsts[~held[numbers]]))
+            held[numbers] = True
+
+    def missing(self, source: str, first: int, count: int) -> Sequence[int]:
+        """Of `count` rows from the number `first`, the indices of those that no earlier run wrote."""
+        held = self._held.get(source, np.zeros(0, bool))[first : first + count]
+        if not held.any():
+            return range(count)
+        return [*np.flatnonzero(~held).tolist(), *range(len(held), count)]

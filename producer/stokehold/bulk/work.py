@@ -1,0 +1,110 @@
+"""Rows on their way to the fleet, and what every output has in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pybase64
+from numpy.typing import NDArray
+
+from stokehold.bulk.chunks import Chunk
+from stokehold_core.requests import Kind, PoolTask, RowsRequest
+from stokehold_core.results import Failure, RowsResult
+
+JSON = pa.json_()
+IDENTITY = [pa.field("source", pa.string()), pa.field("row", pa.int64())]
+
+
+class Lane(NamedTuple):
+    """Rows may share a task if they agree on this."""
+
+    model: str
+    kind: Kind
+    task: PoolTask | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    lane: Lane | None  # None for rows that were refused on reading; `inputs` then holds their Failures
+    carried: pa.Table  # source, row, and whatever else goes straight to the output
+    inputs: list[Any]
+    sizes: NDArray[np.int64]  # in bytes
+    own: list[Any] | None = None  # the layout's, for each row
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, span: slice) -> "Rows":
+        own = self.own and self.own[span]
+        return Rows(self.lane, self.carried[span], self.inputs[span], self.sizes[span], own)
+
+    def take(self, indices: Sequence[int]) -> "Rows":
+        chosen = np.asarray(indices, np.int64)
+        own = self.own and [self.own[index] for index in indices]
+        inputs = [self.inputs[index] for index in indices]
+        return Rows(self.lane, self.carried.take(chosen), inputs, self.sizes[chosen], own)
+
+    def refused(self, failures: list[Failure]) -> "Rows":
+        return replace(self, lane=None, inputs=failures)
+
+    @staticmethod
+    def join(pieces: Sequence["Rows"]) -> "Rows":
+        own = [item for piece in pieces for item in piece.own or [None] * len(piece)]
+        return Rows(
+            pieces[0].lane,
+            pa.concat_tables(piece.carried for piece in pieces),
+            list(chain.from_iterable(piece.inputs for piece in pieces)),
+            np.concatenate([piece.sizes for piece in pieces]),
+            own if any(piece.own for piece in pieces) else None,
+        )
+
+
+class Layout(Protocol):
+    """What a run's rows hold, going in and coming out."""
+
+    schema: pa.Schema  # of the output: it starts with IDENTITY, and has `error`
+    reads: list[str]  # the input's columns
+    settings: dict[str, Any]  # what a resumed run must agree on
+
+    def prepare(self, chunk: Chunk, identity: pa.Table, todo: Sequence[int]) -> Iterator[Rows]:
+        """The chunk's rows at the indices `todo`."""
+
+    def request(self, rows: Rows) -> RowsRequest: ...
+
+    def outputs(self, rows: Rows, result: RowsResult) -> pa.Table: ...
+
+    def failures(self, rows: Rows) -> pa.Table:
+        """The output for refused rows."""
+
+
+def json_sizes(values: list[Any], unreadable: dict[int, str]) -> NDArray[np.int64]:
+    """A value that JSON cannot carry is marked as unreadable."""
+    try:
+        return np.fromiter(map(len, map(orjson.dumps, values)), np.int64, len(values))
+    except orjson.JSONEncodeError:
+        sizes = np.zeros(len(values), np.int64)
+    for index, value in enumerate(values):
+        try:
+            sizes[index] = len(orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS))
+        except orjson.JSONEncodeError as error:
+            unreadable.setdefault(index, f"the row cannot be written as JSON: {error}")
+    return sizes
+
+
+def json_array(values: Sequence[Any]) -> pa.Array:
+    texts = [None if value is None else to_json(value) for value in values]
+    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.string()))
+
+
+def to_json(value: Any) -> bytes:
+    return orjson.dumps(value, _spelt_out, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+
+
+def _spelt_out(value: Any) -> str:
+    if isinstance(value, bytes):
+        return pybase64.b64encode_as_string(value)
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from stokehold import Client
+from stokehold.local import LocalSupervisor
+from stokehold_core.embedded import EmbeddedRedis
+from tests.support import fake_model, runs
+
+
+@dataclass
+class Fleet:
+    url: str
+    client: Client
+    run_log: Path
+
+    def engine_calls(self):
+        return len(runs(self.run_log))
+
+
+@pytest.fixture(scope="session")
+def fleet(tmp_path_factory):
+    """One worker for the tests that break nothing. Its model `m` takes 50 words at most."""
+    folder = tmp_path_factory.mktemp("bulk-fleet")
+    engine = {"max_model_len": 50, "nan_on": "NAN", "fail_on": "FAIL", "run_log": folder / "runs"}
+    models = {"m": fake_model(engine, aliases=["gpt-4o-mini"])}
+    with (
+        EmbeddedRedis(folder, settings={"appendonly": "no"}) as redis,
+        LocalSupervisor(redis.url, {"models": models}, folder).wait_until_ready(),
+        Client(redis.url) as client,
+    ):
+        yield Fleet(redis.url, client, folder / "runs")
