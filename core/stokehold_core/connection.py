@@ -1,8 +1,10 @@
 """Finding Redis and connecting to it: plain, over TLS, by a Unix socket or through Sentinel."""
 
+import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -98,13 +100,27 @@ def text(value: bytes | str) -> str:
     return value if isinstance(value, str) else value.decode(errors="surrogateescape")
 
 
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """redis-py sends under asyncio.wait_for, which before Python 3.12 can swallow a cancellation."""
+    task = asyncio.current_task()
+    assert task
+    earlier = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > earlier:
+            raise asyncio.CancelledError
+
+
 def translating(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Users meet Unavailable, never an error of the Redis library."""
 
     @functools.wraps(method)
     async def translated(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return await method(*args, **kwargs)
+            with cancellable():
+                return await method(*args, **kwargs)
         except (redis.RedisError, OSError) as error:
             raise Unavailable(f"Redis is unavailable: {error}") from error
 

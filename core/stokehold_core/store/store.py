@@ -1,5 +1,6 @@
 """The producer's and the supervisor's side of the store."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, Literal, Self
@@ -64,8 +65,8 @@ class Store(Reports):
         connection: Any = await self.redis.connection_pool.get_connection()
         try:
             await connection.send_command("SUBSCRIBE", key("client", watcher))
-            pinged = False
-            while True:
+            pinged, task = False, asyncio.current_task()
+            while task and not task.cancelling():  # see `cancellable`
                 frame = await connection.read_response(timeout=_PING_SECONDS, disconnect_on_error=False)
                 if frame is None and pinged:
                     raise TimeoutError("it stopped answering")
