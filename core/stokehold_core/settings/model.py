@@ -1,28 +1,53 @@
 """One `[models.NAME]` table of the fleet file."""
 
+import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from stokehold_core.validation import Strict
 
-# A name is part of Redis keys and of a queue name, so it holds no separator of either.
-ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]+$", max_length=200)]
+NAME_CHARACTERS = "A-Za-z0-9_./-"
+
+
+def _plain_name(name: str) -> str:
+    # A name is part of Redis keys and of a queue name, so it holds no separator of either.
+    if not re.fullmatch(f"[{NAME_CHARACTERS}]+", name):
+        raise ValueError("use only letters, digits and _ . / - here; an alias may hold anything")
+    return name
+
+
+def _gpu(given: object) -> object:
+    if re.fullmatch(r"[0-9]{1,4}", str(given)):
+        return int(str(given))
+    if not (isinstance(given, str) and re.fullmatch(r"(GPU|MIG)-[\w/-]+", given)):
+        raise ValueError(f"{given!r:.50} is neither an index, such as 0, nor a UUID, such as 'GPU-8f6a...'")
+    return given
+
+
+ModelName = Annotated[str, Field(max_length=200), AfterValidator(_plain_name)]
+Label = Annotated[str, Field(min_length=1, max_length=200)]
+Gpu = Annotated[int | str, BeforeValidator(_gpu)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]
 
 
 class ModelSettings(Strict):
     name: ModelName  # the table's key
-    model: str  # a model id or folder
-    aliases: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(default_factory=list)
+    model: Annotated[str, Field(min_length=1)]  # a model id or folder
+    model_json: str | None = None  # Triton's file, which `load_fleet` has joined into `model` and `engine`
+    aliases: list[Label] = Field(default_factory=list)
     backend: Literal["vllm", "fake"] = "vllm"
     engine: dict[str, Any] = Field(default_factory=dict)  # vLLM's engine and serving arguments
-    env: dict[str, str] = Field(default_factory=dict)
+    env: dict[VariableName, VariableValue] = Field(default_factory=dict)
     loras: dict[str, str] = Field(default_factory=dict)  # adapter name: its id or folder
     packed: bool = True  # embed on the packed path where the model allows it
 
-    gpus: list[int | str] | None = None  # indices or UUIDs; None takes free ones, [] the CPU
-    replicas: PositiveInt = 1
-    share: str | None = None  # models with the same value take turns on the same cards
+    gpus: list[Gpu] | None = None  # None takes free ones, [] the CPU
+    replicas: Annotated[int, Field(ge=1, le=256)] = 1
+    share: Label | None = None  # models with the same value take turns on the same cards
+    max_wait_seconds: PositiveFloat = 120  # for such a turn
 
     slots: PositiveInt | None = None  # requests that one worker holds; the engine's own figure by default
     max_backlog: PositiveInt = 1_000_000  # waiting tasks
@@ -30,8 +55,33 @@ class ModelSettings(Strict):
     lease_seconds: Annotated[float, Field(ge=1)] = 15
     hang_seconds: PositiveFloat = 60  # a busy engine that shows no progress for this long is restarted
     drain_seconds: Annotated[float, Field(ge=0)] = 20
+    start_seconds: PositiveFloat = 3600  # a start that takes longer, with its download, is tried again
+    retry_seconds: PositiveFloat = 1  # the first pause after a failure; it doubles, up to 64 times this
 
     # What a request may name. Everything else is refused.
     allow_extra: list[str] = Field(default_factory=list)
     allow_urls: list[str] = Field(default_factory=list)  # URL prefixes
     allow_paths: list[str] = Field(default_factory=list)  # folders on the worker
+
+    @field_validator("engine")
+    @classmethod
+    def _one_spelling(cls, engine: dict[str, Any]) -> dict[str, Any]:
+        names = [argument_name(key) for key in engine]
+        for name, count in Counter(names).items():
+            if count > 1:
+                raise ValueError(f"{name} is given twice")
+        if "model" in names:
+            raise ValueError("`model` belongs in the model's own table, not among the engine's arguments")
+        return dict(zip(names, engine.values(), strict=True))
+
+    @field_validator("env")
+    @classmethod
+    def _no_cards_by_variable(cls, env: dict[str, str]) -> dict[str, str]:
+        if "CUDA_VISIBLE_DEVICES" in env:
+            raise ValueError("name the cards in `gpus`, not in CUDA_VISIBLE_DEVICES")
+        return env
+
+
+def argument_name(key: str) -> str:
+    """`--max-model-len` as `max_model_len`."""
+    return key.lstrip("-").replace("-", "_")

@@ -1,7 +1,6 @@
 """`python -m stokehold_worker.supervisor FLEET_FILE`"""
 
 import argparse
-import logging
 import sys
 
 from stokehold_core.connection import find_redis_url
@@ -12,7 +11,6 @@ from stokehold_worker.supervisor import supervise
 parser = argparse.ArgumentParser(description="Run the workers of a fleet.")
 parser.add_argument("fleet", help="a fleet file, a Triton model.json, or a model id")
 source = parser.parse_args().fleet
-logging.basicConfig(level=logging.INFO)
 try:
     sys.exit(supervise(load_fleet(source), find_redis_url()))
 except StokeholdError as error:

@@ -5,15 +5,17 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
 import psutil
 
-from stokehold_worker.supervisor.protocol import Assignment, Command, Report
+from stokehold_worker.supervisor.changes import Changes
+from stokehold_worker.supervisor.protocol import SEND_METRICS, Assignment, Command, Report
 
 _MAX_REPORT_BYTES = 2**26
+_METRICS_SECONDS = 3
 _GONE_SECONDS = 30  # a killed process can sit in a GPU driver's call for a while
 
 
@@ -23,50 +25,94 @@ class ChildProcess:
         process: asyncio.subprocess.Process,
         streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         lifeline: int,
-        on_report: Callable[[], None],
+        changes: Changes,
     ) -> None:
         self.pid = process.pid
         self.report = Report()
         self.reports = 0
-        self._process, self._lifeline, self._on_report = process, lifeline, on_report
+        self.exit_code: int | None = None  # set once none of its process group is left
+        self._process, self._lifeline, self._changes = process, lifeline, changes
         self._reader, self._writer = streams
-        self._commands = 0
+        self._commands: tuple[int, Command | None] = (0, None)  # how many, and the last
+        self._metrics: str | None = None
         self._listening = asyncio.create_task(self._listen())
+        self._burying = asyncio.create_task(self._bury())
 
     @classmethod
-    async def start(cls, task: Assignment, env: Mapping[str, str], on_report: Callable[[], None]) -> Self:
+    async def start(cls, task: Assignment, env: Mapping[str, str], changes: Changes) -> Self:
         ours, theirs = socket.socketpair()
         watched, lifeline = os.pipe()
-        with theirs, open(watched) as stdin:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "stokehold_worker.supervisor.child", str(theirs.fileno()), task.name),
-                stdin=stdin,
-                pass_fds=[theirs.fileno()],
-                env=env,
-                process_group=0,
-            )
+        # -P keeps the working folder's files from standing in for libraries. The name is there for `ps`.
+        command = ("-P", "-m", "stokehold_worker.supervisor.child", str(theirs.fileno()), task.name)
+        try:
+            with theirs, open(watched) as stdin:
+                process = await asyncio.create_subprocess_exec(
+                    sys.executable,
+                    *command,
+                    stdin=stdin,
+                    pass_fds=[theirs.fileno()],
+                    env=env,
+                    process_group=0,
+                )
+        except OSError:
+            ours.close()
+            os.close(lifeline)
+            raise
         streams = await asyncio.open_connection(sock=ours, limit=_MAX_REPORT_BYTES)
-        streams[1].write(task.model_dump_json().encode() + b"\n")  # not in `ps`, for it holds a password
-        return cls(process, streams, lifeline, on_report)
+        streams[1].write(task.model_dump_json().encode() + b"\n")
+        return cls(process, streams, lifeline, changes)
 
     @property
-    def obeyed(self) -> bool:
-        return self.report.obeyed == self._commands
+    def ended(self) -> bool:
+        return self.exit_code is not None
 
-    def send(self, command: Command) -> None:
-        self._commands += 1
-        self._writer.write(f"{command}\n".encode())
+    @property
+    def pending(self) -> Command | None:
+        count, last = self._commands
+        return last if self.report.obeyed < count else None
+
+    async def order(self, command: Command) -> None:
+        """Returns when it is carried out, or when the process has ended."""
+        self._commands = (self._commands[0] + 1, command)
+        self._send(command)
+        await self._changes.until(lambda: self.ended or not self.pending)
+
+    async def metrics(self) -> str:
+        self._metrics = None
+        self._send(SEND_METRICS)
+        await self._changes.until(lambda: self.ended or self._metrics is not None, _METRICS_SECONDS)
+        return self._metrics or ""
+
+    def memory(self) -> int:
+        """Resident bytes, with its descendants'."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            return int(sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+        return 0
 
     def terminate(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGTERM)
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        if not self.ended:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
-    async def ended(self) -> int:
-        """Its exit code, once none of its process group is left."""
+    def _send(self, line: str) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(f"{line}\n".encode())
+
+    async def _listen(self) -> None:
+        with suppress(ConnectionError, asyncio.IncompleteReadError):
+            while True:
+                self.report = Report.model_validate_json(await self._reader.readuntil())
+                self.reports += 1
+                self._metrics = self.report.metrics or self._metrics
+                self._changes.notify()
+
+    async def _bury(self) -> None:
         code = await self._process.wait()
         self.kill()
         os.close(self._lifeline)
@@ -76,19 +122,13 @@ class ChildProcess:
                 while _group_lives(self.pid):
                     await asyncio.sleep(0.02)
         self._writer.close()
-        return code
-
-    async def _listen(self) -> None:
-        with suppress(ConnectionError, asyncio.IncompleteReadError):
-            while True:
-                self.report = Report.model_validate_json(await self._reader.readuntil())
-                self.reports += 1
-                self._on_report()
+        self.exit_code = code
+        self._changes.notify()
 
 
 def _group_lives(group: int) -> bool:
     for pid in psutil.pids():
-        with suppress(ProcessLookupError, psutil.Error):
+        with suppress(OSError, psutil.Error):
             if os.getpgid(pid) == group:
                 process = psutil.Process(pid)
                 # A process shows as a zombie while its other threads still free its memory.

@@ -1,4 +1,4 @@
-"""What a supervisor and its child say to each other, as lines of JSON on a socket.
+"""What a supervisor and its child say to each other, a line at a time on a socket.
 
 The supervisor sends one Assignment and then Commands. The child sends Reports.
 """
@@ -10,9 +10,12 @@ from pydantic import BaseModel
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.status import EngineInfo
 
-Command = Literal["pause", "resume", "sleep", "wake", "metrics"]
+# Each is sent only once the one before it is obeyed. SEND_METRICS may come at any time.
+Command = Literal["pause", "resume", "sleep", "wake"]
+SEND_METRICS = "metrics"
 
 REPORT_SECONDS = 0.5
+CLOSE_SECONDS = 5  # for an engine to shut down in good order
 
 
 class Assignment(BaseModel):
@@ -25,14 +28,13 @@ class Assignment(BaseModel):
 class Report(BaseModel):
     """The child's whole state, sent on every change and as a heartbeat."""
 
-    progress: str | None = None  # of loading
     engine: EngineInfo | None = None  # once it is warm
     connected: bool = False  # the worker has reached Redis
     stuck_seconds: float = 0  # since the worker's thread last ran
-    obeyed: int = 0  # how many commands, other than "metrics", are carried out
-    idle: bool = False  # paused, with nothing left in the engine
+    running: int = 0
+    obeyed: int = 0  # commands; "pause" counts once the running jobs have ended
     can_sleep: bool = True
     draining: bool = False
     failure: str | None = None  # why it did not start, or why its engine died
     fatal: bool = False
-    metrics: str | None = None  # only in answer to "metrics"
+    metrics: str | None = None  # only in answer to SEND_METRICS

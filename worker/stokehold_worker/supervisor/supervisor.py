@@ -1,100 +1,130 @@
-"""Runs the replicas of a fleet, and tells Redis how they are."""
+"""Runs the replicas of a fleet until a signal, and tells Redis how they are."""
 
 import asyncio
 import logging
 import os
 import signal
-import socket
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack
 
-from stokehold_core.errors import Unavailable
+from stokehold_core.errors import InvalidRequest, StokeholdError, Unavailable
+from stokehold_core.logs import configure_logging
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.status import WorkerStatus
 from stokehold_core.store import Store
-from stokehold_core.upkeep import keep_up
-from stokehold_worker.supervisor.process import ChildProcess
-from stokehold_worker.supervisor.protocol import Assignment
+from stokehold_core.upkeep import keep_up, register
+from stokehold_core.validation import unknown
+from stokehold_worker.supervisor.cards import installed_cards, visible_cards
+from stokehold_worker.supervisor.placement import Placement, place, sharing_groups
+from stokehold_worker.supervisor.replica import REDIS_PATIENCE_SECONDS, Replica, Site
+from stokehold_worker.supervisor.rota import Rota
 
 logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 1
 
 
 def supervise(
     fleet: Fleet, redis_url: str, *, only: Sequence[str] = (), probe_address: tuple[str, int] | None = None
 ) -> int:
-    """Run the fleet's workers, or those of the models in `only`, until a signal. Returns an exit code."""
-    return asyncio.run(_supervise(fleet, redis_url, only))
+    """Run the fleet's workers, or those of the models in `only`.
+
+    Returns 0 after a signal, and 1 when no worker can start. Raises InvalidRequest before any does.
+    """
+    configure_logging()
+    placements = place(_chosen(fleet, only), visible_cards(installed_cards(), os.environ))
+
+    async def run() -> int:
+        async with AsyncExitStack() as resources:
+            site = Site(redis_url, await resources.enter_async_context(Store(redis_url)))
+            supervisor = Supervisor(fleet, placements, site)
+            if probe_address:
+                from stokehold_worker.supervisor.probes import Probes, serving
+
+                resources.enter_context(serving(Probes(supervisor.replicas, site), probe_address))
+            return await supervisor.run()
+
+    try:
+        return asyncio.run(run())
+    except* StokeholdError as group:  # from a chore, such as webhooks with no secret
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
 
 
-async def _supervise(fleet: Fleet, redis_url: str, only: Sequence[str]) -> int:
-    statuses: dict[str, WorkerStatus] = {}
-    children: dict[str, ChildProcess] = {}
-    changed, stopping = asyncio.Event(), asyncio.Event()
-
-    def stop() -> None:
-        stopping.set()
-        for child in children.values():
-            child.terminate()
-
-    async def keep(model: ModelSettings, name: str) -> None:
-        status = WorkerStatus(name=name, model=model.name, state="starting")
-
-        def update(**changes: object) -> None:
-            new = statuses.get(name, status).model_copy(update=changes)
-            if new != statuses.get(name):
-                statuses[name] = new
-                changed.set()
-
-        def on_report() -> None:
-            if children[name].report.connected:
-                update(state="ready", engine=children[name].report.engine)
-
-        while not stopping.is_set():
-            update(state="starting")
-            task = Assignment(name=name, redis_url=redis_url, model=model, paused=False)
-            child = children[name] = await ChildProcess.start(task, os.environ | model.env, on_report)
-            if stopping.is_set():
-                child.kill()
-            code = await child.ended()
-            del children[name]
-            if child.report.failure:
-                logger.error("%s: %s", name, child.report.failure)
-            if not child.report.engine:
-                update(start_failure=child.report.failure)
-            if child.report.fatal:
-                return update(state="failed")
-            update(state="backoff", restarts=statuses[name].restarts + 1)
-            while True:
-                with suppress(Unavailable):
-                    await store.release_worker(model.name, name, "worker" if code else None)
-                    break
-                if stopping.is_set():
-                    break
-                await asyncio.sleep(0.5)
-
-    async def report() -> None:
-        while True:
-            changed.clear()
-            with suppress(Unavailable):
-                await store.report(workers=list(statuses.values()))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), 1)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    async with Store(redis_url) as store:
-        chores = [asyncio.create_task(keep_up(store, fleet)), asyncio.create_task(report())]
-        await asyncio.gather(
-            *(
-                keep(model, f"{model.name}.{replica}.{os.getpid()}@{socket.gethostname()}")
-                for model in fleet.models.values()
-                for replica in range(model.replicas)
-                if not only or model.name in only
+def _chosen(fleet: Fleet, only: Sequence[str]) -> list[ModelSettings]:
+    if not fleet.models:
+        raise InvalidRequest('the fleet has no model: add a table such as [models.chat] with model = "..."')
+    for name in only:
+        if name not in fleet.models:
+            raise InvalidRequest(
+                f"{unknown('model', name, fleet.models)} (there are: {', '.join(fleet.models)})"
             )
-        )
-        for chore in chores:
-            chore.cancel()
-        with suppress(Unavailable):
-            await store.report(workers=list(statuses.values()), gone=statuses if stopping.is_set() else ())
-    return 0 if stopping.is_set() else 1
+    return [model for model in fleet.models.values() if not only or model.name in only]
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, placements: Sequence[Placement], site: Site) -> None:
+        self._fleet, self._site = fleet, site
+        groups = sharing_groups(placements)
+        self._alone = [Replica(p, site) for p in placements if not any(p in group for group in groups)]
+        self._sharing = [[Replica(placement, site) for placement in group] for group in groups]
+        self.replicas = self._alone + [replica for group in self._sharing for replica in group]
+
+    async def run(self) -> int:
+        site = self._site
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        async with asyncio.TaskGroup() as tasks:
+            chores = [
+                tasks.create_task(chore) for chore in (keep_up(site.store, self._fleet), self._report())
+            ]
+            drivers = [tasks.create_task(replica.keep_running()) for replica in self._alone]
+            drivers += [tasks.create_task(Rota(group, site).run()) for group in self._sharing]
+            await site.changes.until(lambda: site.stopping or all(r.failed for r in self.replicas))
+            await _cancel(drivers)
+            await asyncio.gather(*(replica.rested() for replica in self.replicas))
+            await _cancel(chores)
+        # The failed stay in the status for a while, so that their cause is seen.
+        await self._send(self._statuses(), gone=[r.name for r in self.replicas if not r.failed])
+        return 0 if site.stopping else 1
+
+    def _stop(self) -> None:
+        hurry, self._site.stopping = self._site.stopping, True
+        logger.info("stopping now" if hurry else "draining; a second signal hands running jobs back at once")
+        for replica in self.replicas:
+            replica.stop(hurry=hurry)
+        self._site.changes.notify()
+
+    def _statuses(self) -> list[WorkerStatus]:
+        return [replica.status() for replica in self.replicas]
+
+    async def _report(self) -> None:
+        sent: list[WorkerStatus] = []
+
+        def outdated() -> bool:
+            return self._statuses() != sent
+
+        while True:
+            sent = self._statuses()
+            await self._send(sent)
+            await self._site.changes.until(outdated, _REPORT_SECONDS)
+
+    async def _send(self, statuses: list[WorkerStatus], gone: Sequence[str] = ()) -> None:
+        site = self._site
+        try:
+            async with asyncio.timeout(REDIS_PATIENCE_SECONDS):
+                if not site.redis_answers:  # so that a worker is never seen before its model
+                    await register(site.store, self._fleet)
+                await site.store.report(workers=statuses, gone=gone)
+            site.redis_answers = True
+        except (Unavailable, TimeoutError):
+            site.redis_answers = False
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    """Until it takes: on Python 3.11, redis-py loses a cancellation that comes just as a write ends."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=0.1)

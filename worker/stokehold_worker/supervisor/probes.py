@@ -1,0 +1,113 @@
+"""An HTTP port for an orchestrator's probes and for Prometheus."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from stokehold_core.errors import InvalidRequest
+from stokehold_core.metrics import CONTENT_TYPE, fleet_metrics
+from stokehold_worker.supervisor.replica import Replica, Site
+
+_ANSWER_SECONDS = 8
+
+Answer = tuple[HTTPStatus, bytes]
+
+
+class Probes:
+    def __init__(self, replicas: Sequence[Replica], site: Site) -> None:
+        self._replicas, self._site = replicas, site
+
+    async def answer(self, path: str) -> Answer:
+        match path:
+            case "/alive":  # this runs on the supervisor's loop, which itself restarts what is broken
+                return _verdict([])
+            case "/started":
+                return _verdict(self._without(lambda r: r.engine or r.failed or r.asleep))
+            case "/ready":
+                away = [] if self._site.redis_answers else ["Redis does not answer"]
+                return _verdict(away + self._without(lambda r: r.status().state in ("ready", "asleep")))
+            case "/metrics":
+                return HTTPStatus.OK, await self._metrics()
+        return HTTPStatus.NOT_FOUND, b"the paths are /started, /ready, /alive and /metrics\n"
+
+    def _without(self, good: Callable[[Replica], object]) -> list[str]:
+        """The workers of each model that has no good one."""
+        served = {replica.model.name for replica in self._replicas if good(replica)}
+        return [f"{r.name} is {r.status().state}" for r in self._replicas if r.model.name not in served]
+
+    async def _metrics(self) -> bytes:
+        children = {replica.name: replica.warm for replica in self._replicas if replica.warm}
+        fleet = asyncio.create_task(fleet_metrics(self._site.store))
+        texts = await asyncio.gather(*(child.metrics() for child in children.values()))
+        engines = await asyncio.to_thread(generate_latest, ByWorker(dict(zip(children, texts, strict=True))))
+        return await fleet + engines
+
+
+def _verdict(problems: list[str]) -> Answer:
+    status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
+    return status, "".join(f"{line}\n" for line in problems or ["ok"]).encode()
+
+
+class ByWorker(Collector):
+    """Several workers' metrics as one set, since Prometheus takes each family only once."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> list[Metric]:
+        families: dict[str, Metric] = {}
+        for worker, text in self._texts.items():
+            for family in text_string_to_metric_families(text):
+                samples, family.samples = family.samples, []
+                joined = families.setdefault(family.name, family)
+                joined.samples += [one._replace(labels=one.labels | {"worker": worker}) for one in samples]
+        return list(families.values())
+
+
+@contextmanager
+def serving(probes: Probes, address: tuple[str, int]) -> Iterator[None]:
+    """On threads, so that a stuck loop gives an answer and not a wait."""
+    loop = asyncio.get_running_loop()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = _ANSWER_SECONDS
+
+        def do_GET(self) -> None:
+            answer = asyncio.run_coroutine_threadsafe(probes.answer(self.path.partition("?")[0]), loop)
+            try:
+                status, body = answer.result(_ANSWER_SECONDS)
+            except TimeoutError:
+                status, body = _verdict(["the supervisor is stuck"])
+            self.send_response(status)
+            self.send_header("Content-Type", CONTENT_TYPE)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            pass
+
+    class Server(ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+    try:
+        server = Server(address, Handler)
+    except OSError as error:
+        raise InvalidRequest(f"probes cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

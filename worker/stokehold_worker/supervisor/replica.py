@@ -1,0 +1,240 @@
+"""One worker's name, and the processes that bear it one after another."""
+
+import asyncio
+import logging
+import os
+import random
+import signal
+import socket
+import time
+from collections import defaultdict
+from contextlib import AsyncExitStack, suppress
+
+from stokehold_core.errors import Unavailable
+from stokehold_core.status import EngineInfo, WorkerState, WorkerStatus
+from stokehold_core.store import Store
+from stokehold_core.store.records import Blame
+from stokehold_worker.supervisor.cards import Card
+from stokehold_worker.supervisor.changes import Changes
+from stokehold_worker.supervisor.placement import Placement
+from stokehold_worker.supervisor.process import ChildProcess
+from stokehold_worker.supervisor.protocol import CLOSE_SECONDS, Assignment
+from stokehold_worker.supervisor.watchdog import TICK_SECONDS, Watchdog
+
+logger = logging.getLogger(__name__)
+
+REDIS_PATIENCE_SECONDS = 2
+
+_MOST_DOUBLINGS = 6
+_STEADY_RETRIES = 30  # a worker that served for this many times retry_seconds is in no crash loop
+_PROGRESS_SECONDS = 5
+
+
+class Site:
+    """What the replicas of one supervisor have in common."""
+
+    def __init__(self, redis_url: str, store: Store) -> None:
+        self.redis_url, self.store = redis_url, store
+        self.changes = Changes()
+        self.redis_answers = False
+        self.stopping = False
+        # vLLM sizes its cache by the whole card's free memory, so only one engine may load on it at a time.
+        self.loading: defaultdict[Card, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+
+class Replica:
+    def __init__(self, placement: Placement, site: Site) -> None:
+        self.model = placement.model
+        self.name = f"{self.model.name}.{placement.replica}.{os.getpid()}@{socket.gethostname()}"
+        self.up = False  # from `start` until its processes are gone
+        self.asleep = False  # it is not this model's turn
+        self.failed = False  # for good
+        self.engine: EngineInfo | None = None
+        self._placement, self._site = placement, site
+        self._child: ChildProcess | None = None
+        self._life: asyncio.Task[None] | None = None
+        self._dismissed = False  # we asked the child to end
+        self._cause: str | None = None  # why it is down
+        self._start_failure: str | None = None
+        self._progress = "waiting for its turn to load"
+        self._restarts = self._failures = 0
+        self._log = logging.LoggerAdapter(logger, {"worker": self.name})
+
+    @property
+    def warm(self) -> ChildProcess | None:
+        """Its process, if that has a loaded engine."""
+        return self._child if self._child and self._child.report.engine and not self._child.ended else None
+
+    @property
+    def startable(self) -> bool:
+        return not (self.failed or self._site.stopping or self._life)
+
+    def status(self) -> WorkerStatus:
+        state, detail = self._state()
+        return WorkerStatus(
+            name=self.name,
+            model=self.model.name,
+            state=state,
+            gpus=[card.id for card in self._placement.cards],
+            restarts=self._restarts,
+            detail=detail,
+            start_failure=self._start_failure,
+            engine=self.engine,
+        )
+
+    def _state(self) -> tuple[WorkerState, str | None]:
+        if self.failed:
+            return "failed", self._cause
+        if self._site.stopping or (self.warm and self.warm.report.draining):
+            return "draining", None
+        if self.warm and not self.warm.report.connected:
+            return "starting", "loaded; waiting for Redis"
+        if self.warm:
+            return "asleep" if self.asleep else "ready", None
+        if self.up or not (self._life or self.asleep):
+            return "starting", self._progress
+        if self._life and not self._dismissed:
+            return "backoff", self._cause
+        return "asleep", "stopped; it starts again when its turn comes"
+
+    async def keep_running(self) -> None:
+        while self.startable:
+            await self.start(paused=False)
+            await self.rested()
+
+    async def start(self, *, paused: bool) -> None:
+        """One try in a fresh process. Returns when the engine is warm, or the process is gone."""
+        if not self.startable:
+            return
+        self._restarts += self._cause is not None
+        self.up, self._dismissed, self._cause = True, False, None
+        self._progress = "waiting for its turn to load"
+        self._life = asyncio.create_task(self._live(paused))
+        await self._site.changes.until(lambda: self.warm or not self.up)
+
+    async def rested(self) -> None:
+        """Returns when its process has ended, its jobs are back and any backoff is over."""
+        if self._life:
+            await asyncio.shield(self._life)
+
+    def stop(self, *, hurry: bool = False) -> None:
+        self._dismissed = True
+        if self.warm and not hurry:
+            self.warm.terminate()
+            asyncio.get_running_loop().call_later(self.model.drain_seconds + CLOSE_SECONDS, self.warm.kill)
+        elif self._child:
+            self._child.kill()
+
+    async def _live(self, paused: bool) -> None:
+        blame: Blame | None = None
+        pause = 0.0
+        try:
+            blame, pause = await self._run_child(paused)
+        except OSError as error:
+            pause = self._failed_to_start(f"no process could be started: {error}", fatal=False)
+        finally:
+            self.up, self._child = False, None
+            self._site.changes.notify()
+        await self._hand_back_jobs(blame)
+        await self._site.changes.until(lambda: self._site.stopping, pause)
+        self._life = None
+        self._site.changes.notify()
+
+    async def _run_child(self, paused: bool) -> tuple[Blame | None, float]:
+        """Whose fault its end was, and how long to pause."""
+        site, watchdog = self._site, Watchdog(self.model)
+        async with AsyncExitStack() as locks:
+            for card in sorted(self._placement.cards, key=lambda card: card.id):
+                await locks.enter_async_context(site.loading[card])
+            if self._dismissed:
+                return None, 0
+            child = await self._load(paused, watchdog)
+        if child.report.engine is None:
+            return None, 0 if self._dismissed else self._failed_to_start(self._why(child), child.report.fatal)
+        since = time.monotonic()
+        while not child.ended:
+            await site.changes.until(lambda: child.ended, TICK_SECONDS)
+            self._watch(child, watchdog)
+        if self._dismissed:
+            return "engine" if child.report.failure else None, 0
+        self._cause = self._why(child)
+        if child.exit_code == 0:
+            self._log.info("drained on a signal; starting again")
+            return None, 0
+        if time.monotonic() - since > _STEADY_RETRIES * self.model.retry_seconds:
+            self._failures = 0
+        pause = backoff(self._failures, self.model.retry_seconds)  # none after the first death
+        self._failures += 1
+        self._log.error("%s died: %s; it may start again in %.1f s", self.model.name, self._cause, pause)
+        return "engine" if child.report.failure else "worker", pause
+
+    async def _load(self, paused: bool, watchdog: Watchdog) -> ChildProcess:
+        site, began = self._site, time.monotonic()
+        task = Assignment(name=self.name, redis_url=site.redis_url, model=self.model, paused=paused)
+        env = os.environ | self._placement.environment | {"VLLM_PORT": str(_free_port())} | self.model.env
+        child = self._child = await ChildProcess.start(task, env, site.changes)
+        if self._dismissed:
+            child.kill()
+        self._progress = f"loading {self.model.model}"
+        gpus = ",".join(card.id for card in self._placement.cards)
+        self._log.info(
+            "%s on %s, in process %d", self._progress, f"GPU {gpus}" if gpus else "the CPU", child.pid
+        )
+        site.changes.notify()
+        shown = 0
+        while not (child.report.engine or child.ended):
+            await site.changes.until(lambda: child.report.engine or child.ended, TICK_SECONDS)
+            self._watch(child, watchdog)
+            if (seconds := int(time.monotonic() - began)) >= shown + _PROGRESS_SECONDS:
+                shown, memory = seconds, child.memory() / 2**30
+                self._progress = f"loading {self.model.model}: {seconds} s, {memory:.1f} GiB in memory"
+        if child.report.engine:
+            self.engine = child.report.engine
+            self._log.info("%s is warm after %.1f s", self.model.name, time.monotonic() - began)
+        return child
+
+    def _watch(self, child: ChildProcess, watchdog: Watchdog) -> None:
+        cause = watchdog.tick(child.report, child.reports, child.pending, self._site.redis_answers)
+        if cause and not child.ended:
+            self._cause = cause
+            child.kill()
+
+    def _why(self, child: ChildProcess) -> str:
+        code = child.exit_code or 0
+        ending = (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        )
+        return child.report.failure or self._cause or f"its process {ending}"
+
+    def _failed_to_start(self, cause: str, fatal: bool) -> float:
+        self._cause = self._start_failure = cause
+        if fatal:
+            self.failed = True
+            self._log.error("%s cannot start: %s", self.model.name, cause)
+            return 0
+        self._failures += 1
+        pause = backoff(self._failures, self.model.retry_seconds)
+        self._log.warning("%s did not start: %s; it may try again in %.1f s", self.model.name, cause, pause)
+        return pause
+
+    async def _hand_back_jobs(self, blame: Blame | None) -> None:
+        """At once, where the lease would take its time to lapse."""
+        while not self.failed:
+            with suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(REDIS_PATIENCE_SECONDS):
+                    await self._site.store.release_worker(self.model.name, self.name, blame)
+                return
+            if self._site.stopping:
+                return
+            await asyncio.sleep(TICK_SECONDS)
+
+
+def backoff(failures: int, retry_seconds: float) -> float:
+    """The jitter keeps workers that failed together from trying again together."""
+    longest = retry_seconds * (1 << min(failures - 1, _MOST_DOUBLINGS)) if failures else 0
+    return random.uniform(longest / 2, longest)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
