@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stokehold_cli import jobs, seeing, serving
+from stokehold_cli import jobs, run, seeing, serving
 from stokehold_cli.extras import hint_for
 from stokehold_cli.terminal import note
 from stokehold_core.errors import (
@@ -29,7 +29,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 for _panel, _commands in {
     "Serve": [serving.up, serving.worker, serving.gateway, serving.flower],
-    "Submit": [jobs.generate, jobs.embed, jobs.pool],
+    "Submit": [jobs.generate, jobs.embed, jobs.pool, run.run],
     "See and steer": [seeing.status, seeing.job, seeing.cancel, seeing.failed],
 }.items():
     for _command in _commands:

@@ -21,6 +21,8 @@ _REMINDER_SECONDS = 15  # between the lines that show a slow start to be alive
 
 
 class Part:
+    patience = 1  # how many requests to stop it is told of; the next one kills it
+
     def __init__(self, name: str, arguments: list[str]) -> None:
         self.name = name
         self.is_ready = False
@@ -98,8 +100,10 @@ class Server(Part):
 class Workers(Part):
     """The supervisor. What its workers report is printed as it changes."""
 
-    def __init__(self, source: str, fleet: Fleet, store: Store) -> None:
-        super().__init__("worker", [source])
+    patience = 2  # it drains on the first, and hands its jobs back on the second
+
+    def __init__(self, arguments: list[str], fleet: Fleet, store: Store) -> None:
+        super().__init__("worker", arguments)
         self._fleet, self._store = fleet, store
         self._began = self._last_line = time.monotonic()
         self._said: dict[str, str] = {}

@@ -18,6 +18,10 @@ Port = Annotated[
     typer.Option(min=0, max=65535, help="The gateway's port. By default the fleet file's, or 8000."),
 ]
 Host = Annotated[str | None, typer.Option(help="The gateway's address. Beyond loopback it needs API keys.")]
+Probes = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Serve /started, /ready, /alive and /metrics here."),
+]
 
 
 def up(
@@ -27,6 +31,7 @@ def up(
     flower_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default 5555, or a free port if that is taken.")
     ] = None,
+    probes: Probes = None,
     gateway: Annotated[bool, typer.Option(help="Run the HTTP gateway.")] = True,
     flower: Annotated[bool, typer.Option(help="Run Flower, on loopback.")] = True,
     verbose: Annotated[
@@ -50,27 +55,22 @@ def up(
             stack.add_gateway(host, port)
         if flower:
             stack.add_flower(flower_port)
-        stack.run()
+        stack.run(probes)
 
 
 def worker(
     fleet: FleetSource,
     model: Annotated[list[str] | None, typer.Option(help="Run only this model of the fleet.")] = None,
-    probes: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Serve /started, /ready, /alive and /metrics here."),
-    ] = None,
+    probes: Probes = None,
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
 ) -> None:
     """Run a fleet's workers on this machine, and restart those that fail."""
     extras.require("worker")
     from stokehold_core.connection import find_redis_url
-    from stokehold_core.logs import configure_logging
     from stokehold_core.settings.fleet import load_fleet
     from stokehold_worker.supervisor import supervise
 
-    configure_logging(part="supervisor")
     url, address = find_redis_url(redis_url, data_dir), _address(probes) if probes else None
     raise typer.Exit(supervise(load_fleet(fleet), url, only=model or (), probe_address=address))
 

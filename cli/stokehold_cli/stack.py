@@ -94,9 +94,9 @@ class Stack:
             return str(error.strerror).partition(" (")[0]
         return None
 
-    def run(self) -> None:
+    def run(self, probes: str | None) -> None:
         """Until a signal to stop, or a failure that cannot heal."""
-        workers = Workers(self._source, self._fleet, self._store)
+        workers = Workers([self._source, *(["--probes", probes] if probes else [])], self._fleet, self._store)
         parts: list[Part] = [workers, *self._servers]
         environment = os.environ | {"STOKEHOLD_REDIS_URL": self._url, "STOKEHOLD_DATA_DIR": str(self._folder)}
         self._held.callback(self._stop, parts)
@@ -136,10 +136,11 @@ class Stack:
     def _stop(self, parts: list[Part]) -> None:
         """Redis stops after this, so that workers can hand their jobs back."""
         if self._stop_requests:
-            note("\nstopping; Ctrl-C again ends running jobs now, and they run again at the next start")
-        for part in parts:
-            part.signal(signal.SIGTERM)
+            note("\nstopping once running jobs end; Ctrl-C again puts them back in the queue")
+        passed_on = 0
         while running := [part for part in parts if part.is_running()]:
-            for part in running if self._stop_requests > 1 else ():
-                part.signal(signal.SIGKILL)
+            if passed_on < (requests := max(1, self._stop_requests)):
+                passed_on = requests
+                for part in running:
+                    part.signal(signal.SIGTERM if requests <= part.patience else signal.SIGKILL)
             time.sleep(0.05)

@@ -18,7 +18,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 _FORMATS = ("json", "text")
 _NOT_EXTRAS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName", "color_message"}
 # Below a warning these write out whole messages or URLs, which can hold prompts.
-_INDISCREET = ("celery", "kombu", "httpx", "httpcore", "python_multipart")
+_INDISCREET = ("celery", "kombu", "httpx", "httpx2", "httpcore", "httpcore2", "python_multipart")
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -38,7 +38,7 @@ def configure_logging(**constant_fields: Any) -> None:
 
 
 def inert(text: str) -> str:
-    """Text that a terminal shows and does not obey: control characters are spelt out, but for tab and newline."""
+    """Text that a terminal shows and does not obey: all controls but tab and newline are spelt out."""
     return text.translate(_ESCAPES)
 
 

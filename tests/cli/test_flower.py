@@ -85,11 +85,11 @@ def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
     page.goto(f"{url}/broker")
     assert page.locator("#queue-table tbody td").all_inner_texts()[:5] == ["stokehold.m", "3", "1", "2", "1"]
 
-    assert running.id in eventually(lambda: httpx.get(f"{url}/worker/{worker}").raise_for_status().text)
+    eventually(lambda: running.id in httpx.get(f"{url}/worker/{worker}", timeout=PATIENCE).text)
     paths = [
         "broker",
         "api/tasks",
-        "api/workers?refresh=1",
+        "api/workers",
         f"worker/{worker}",
         f"api/task/result/{plain.id}",
     ]
@@ -104,15 +104,21 @@ def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
     assert waiting.result(PATIENCE).text == f" {SECRET}"
 
 
-def test_with_no_worker_up_only_flowers_own_page_can_revoke(flower, register, client, redis_server):
+def test_flowers_own_page_alone_can_revoke_and_it_holds_with_no_worker_up(
+    flower, register, supervise, client, redis_server
+):
     register(m=fake_model())
+    plain = plain_app(redis_server.url).send_task("stokehold.generate", ["a"], queue="stokehold.m")
     url, job = flower(), client.generate("m", "a")
     assert httpx.post(f"{url}/api/task/revoke/{job.id}").status_code == 403
     assert job.status().state == "queued"
     with httpx.Client(base_url=url) as browser:
         token = browser.get("/tasks").cookies["_xsrf"]
-        browser.post(f"/api/task/revoke/{job.id}", headers={"X-XSRFToken": token}).raise_for_status()
+        for job_id in (job.id, plain.id):
+            browser.post(f"/api/task/revoke/{job_id}", headers={"X-XSRFToken": token}).raise_for_status()
     assert job.status().state == "cancelled"
+    supervise(m=fake_model())
+    assert eventually(lambda: plain.ready() and plain.state) == "REVOKED"
 
 
 def test_a_state_that_changed_while_flower_was_cut_off_is_found_out(flower, register, client, redis_server):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from stokehold import Client
+from stokehold.local import survey
 from stokehold_core.embedded import EmbeddedRedis
 from tests.cli.commands import survivors, write_fleet
 from tests.support import PATIENCE, eventually, fake_model
@@ -26,8 +27,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def up(launch, tmp_path, folder):
-    def up(*options, engine=None, **launching):
-        fleet = write_fleet(tmp_path / "fleet.json", m=fake_model(engine))
+    def up(*options, engine=None, drain_seconds=0, **launching):
+        fleet = write_fleet(tmp_path / "fleet.json", m=fake_model(engine, drain_seconds=drain_seconds))
         return launch("up", fleet, "--data-dir", folder, *options, **launching)
 
     return up
@@ -79,14 +80,22 @@ def test_kill_9_leaves_nothing_and_the_next_start_finishes_the_job_at_the_same_u
         assert running.result(PATIENCE).text == " hi"
 
 
-def test_parts_that_die_are_started_again(up, folder):
-    stack = up(*WORKERS_ONLY).until_it_says(READY)
+def test_parts_that_die_are_started_again_and_a_second_ctrl_c_cuts_the_drain_short(up, folder):
+    stack = up(*WORKERS_ONLY, engine={"token_seconds": 0.1}, drain_seconds=3600).until_it_says(READY)
     for part in psutil.Process(stack.process.pid).children():
         if part.name() != "sh":
             part.kill()
     stack.until_it_says("redis ended").until_it_says("worker ended")
-    with Client((folder / "redis-url").read_text()) as client:
+    with Client(url := (folder / "redis-url").read_text()) as client:
         assert client.generate("m", "hi").result(PATIENCE).text == " hi"
+        endless = client.generate("m", "hi", max_tokens=10**5)
+        eventually(lambda: endless.status().state == "running")
+        stack.process.send_signal(signal.SIGINT)
+        eventually(lambda: any(worker.state == "draining" for worker in survey(url)["m"].workers))
+        stack.process.send_signal(signal.SIGINT)
+        assert stack.wait() == 0
+        with EmbeddedRedis.kept_in(folder / "redis"):
+            assert endless.status().state == "queued"
 
 
 def test_a_start_that_cannot_heal_ends_the_stack_with_its_cause(up, folder):

@@ -47,7 +47,8 @@ class _Revoke(control.TaskRevoke):  # type: ignore[misc]
             raise web.HTTPError(403, "Read only mode is enabled")
         try:
             won = await self.application.store.cancel(job_id)
-        except UnknownJob:
+        except UnknownJob:  # a plain producer's that no worker has seen, or a task of the user's own
+            await self.application.store.revoke(job_id)
             await super().post(job_id)
         except Unavailable as error:
             raise web.HTTPError(503, "%s", error) from None

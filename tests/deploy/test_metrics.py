@@ -1,0 +1,72 @@
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from stokehold import JobFailed
+from stokehold.link import blocking
+from stokehold_core.metrics import MAX_TENANT_SERIES, fleet_metrics
+from stokehold_core.store import Store
+from tests.support import PATIENCE, fake_model
+
+
+@pytest.fixture
+def scrape(redis_server):
+    """{(name without its prefix, label values by label name...): value}"""
+
+    async def scrape():
+        async with Store(redis_server.url) as store:
+            families = text_string_to_metric_families((await fleet_metrics(store)).decode())
+        return {
+            (s.name.removeprefix("stokehold_"), *(value for _, value in sorted(s.labels.items()))): s.value
+            for family in families
+            for s in family.samples
+        }
+
+    return lambda: blocking(scrape())
+
+
+def test_the_backlog_is_exported_with_no_worker_up(scrape, register, client):
+    register(m=fake_model())
+    for tenant in "ab":
+        client.generate("m", "x", priority="low", tenant=tenant)
+    metrics = scrape()
+    assert metrics["tasks_waiting", "m", "low"] == 2
+    assert metrics["tasks_waiting", "m", "high"] == metrics["tasks_running", "m"] == 0
+    assert metrics["oldest_wait_seconds", "m", "low"] > 0 == metrics["workers", "m", "ready"]
+    assert metrics["redis_up",] == 1
+
+
+def test_with_redis_away_nothing_claims_an_empty_backlog(scrape, register, redis_server):
+    register(m=fake_model())
+    redis_server.stop()
+    assert scrape() == {("redis_up",): 0}
+
+
+def test_ended_jobs_count_with_their_queue_wait_apart_from_their_engine_time(
+    scrape, register, supervise, client
+):
+    register(m=fake_model())
+    early = client.generate("m", "one two", max_tokens=5)
+    supervise(m=fake_model({"request_seconds": 0.11, "fail_on": "boom"}))
+    result = early.result(PATIENCE)
+    metrics = scrape()
+    assert metrics["queue_seconds_sum", "m"] == pytest.approx(result.queue_seconds, abs=0.01)
+    assert (metrics["engine_seconds_bucket", "0.1", "m"], metrics["engine_seconds_bucket", "+Inf", "m"]) == (
+        0,
+        1,
+    )
+    assert (metrics["tokens_total", "prompt", "m"], metrics["tokens_total", "completion", "m"]) == (2, 5)
+    with pytest.raises(JobFailed):
+        client.generate("m", "boom").result(PATIENCE)
+    assert [scrape()["tasks_total", "m", state] for state in ("succeeded", "failed", "expired")] == [1, 1, 0]
+
+
+def test_only_the_busiest_tenants_get_series_and_their_names_stay_text(scrape, supervise, client):
+    supervise(m=fake_model())
+    awkward = 'a"} 1 \\n é'
+    jobs = [client.generate("m", "x", tenant=f"t{number}") for number in range(MAX_TENANT_SERIES + 5)]
+    for job in [*jobs, client.generate("m", "x", max_tokens=9, tenant=awkward)]:
+        job.result(PATIENCE)
+    tenants = {
+        key[3]: value for key, value in scrape().items() if key[:2] == ("tenant_tokens_total", "completion")
+    }
+    assert (len(tenants), tenants[awkward]) == (MAX_TENANT_SERIES, 9)
