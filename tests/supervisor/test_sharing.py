@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -115,3 +118,14 @@ def test_a_model_that_cannot_start_does_not_keep_the_gpu(supervise, client, memb
     stranded = client.generate("a", "never", priority="high")
     assert client.generate("b", "my turn").result(PATIENCE).text == " my turn"
     assert stranded.status().state == "queued"
+
+
+def test_the_benchmark_serves_both_models_across_switches(tmp_path):
+    engine = json.dumps({"token_seconds": 0.02, "switch_seconds": 0.1})
+    options = ["--model=fake", "--backend=fake", f"--engine={engine}", "--clients=8", "--longest=20"]
+    command = [sys.executable, "-m", "benchmarks.sharing", *options, f"--output={tmp_path / 'figures'}"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    figures = json.loads((tmp_path / "figures").read_text())
+    assert figures["output_tokens"] == 8 * 2 * 20
+    assert figures["switches"] >= 2
+    assert figures["median_switch_seconds"] >= 0.2

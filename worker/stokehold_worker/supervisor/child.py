@@ -64,7 +64,7 @@ class Child:
         self._worker = worker
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: self._drain(worker))
-        self._say(engine=engine.info)
+        self._say(engine=engine.info.model_copy(update={"slots": task.model.slots or engine.info.slots}))
         _in_thread(self._listen, worker, engine)
         _in_thread(self._announce_connection, worker)
         if death := worker.run():

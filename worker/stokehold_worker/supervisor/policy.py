@@ -10,7 +10,7 @@ FULL_TURN = 9  # among equals with work to spare, so that switches take a tenth 
 SHORT_TURN = 3  # when more urgent work waits, or the holder no longer fills the engine
 
 _TIME_TO_CLAIM = 0.5
-_DRAIN_MARGIN = 1.2
+_AIM = 0.9  # of a bound, since the times below are estimates
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,10 @@ class Contender:
     wake: float
 
     @property
+    def time_left(self) -> float:
+        return _AIM * self.max_wait - self.waited
+
+    @property
     def shortest_turn(self) -> float:
         return max(_TIME_TO_CLAIM, self.sleep + self.wake)
 
@@ -33,8 +37,8 @@ class Contender:
 def next_turn(
     holder: Contender | None, others: Sequence[Contender], *, held: float, running: bool
 ) -> Contender | None:
-    """Who should get the GPU, or None if `holder` keeps it. It has had it for `held` seconds."""
-    by_deadline = sorted((m for m in others if m.waiting), key=lambda m: m.max_wait - m.waited - m.wake)
+    """Who should get the GPU, or None if `holder` keeps it. It has been at work for `held` seconds."""
+    by_deadline = sorted((m for m in others if m.waiting), key=lambda m: m.time_left - m.wake)
     if not by_deadline:
         return None
     choice = min(by_deadline, key=lambda m: (m.priority, -m.waiting * m.waited))
@@ -57,14 +61,14 @@ def next_turn(
 
 def expected_drain(recent: Sequence[float], mean_job: float) -> float:
     """On the safe side: recent drains may have been of a half-empty engine, or there were none."""
-    return _DRAIN_MARGIN * max([*recent, 2 * mean_job])
+    return max([*recent, 2 * mean_job])
 
 
 def _too_late(order: Sequence[Contender], free_in: float) -> bool:
     """Whether turns in this order, as short as they can be, would put any model at its bound."""
     for model in order:
         free_in += model.wake
-        if model.waited + free_in + _TIME_TO_CLAIM >= model.max_wait:
+        if free_in >= model.time_left:
             return True
         free_in += model.shortest_turn + model.drain + model.sleep
     return False

@@ -166,7 +166,9 @@ class Replica:
         pause = backoff(self._failures, self.model.retry_seconds)  # none after the first death
         self._failures += 1
         self._log.error("%s died: %s; it may start again in %.1f s", self.model.name, self._cause, pause)
-        return "engine" if child.report.failure else "worker", pause
+        # A kill came from outside. Any other death may be the doing of a request.
+        killed = child.exit_code == -signal.SIGKILL and not child.report.failure
+        return "worker" if killed else "engine", pause
 
     async def _load(self, paused: bool, watchdog: Watchdog) -> ChildProcess:
         site, began = self._site, time.monotonic()

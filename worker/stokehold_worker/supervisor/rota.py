@@ -24,7 +24,7 @@ class Member:
 
     def __init__(self, replicas: list[Replica], site: Site) -> None:
         self.replicas, self.model, self._site = replicas, replicas[0].model, site
-        self.since = time.monotonic()  # when its turn began or ended
+        self.since = time.monotonic()  # when it last began to work, or went to sleep
         self._busy_at = 0.0
         self._drains: deque[float] = deque(maxlen=_TURNS_REMEMBERED)
         self._sleep = self._wake = self._start = 0.0
@@ -137,6 +137,8 @@ class Rota:
             own, list(contenders.values()), held=time.monotonic() - holder.since, running=running
         )
         if choice is None:
+            if not (running or statuses[holder.model.name].waiting):
+                holder.since = time.monotonic()  # idle time pays for no switch
             await holder.start_missing(paused=False)
             return holder
         await self._switch(holder, choice, running)

@@ -125,6 +125,6 @@ class Supervisor:
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
-    """Until it takes: on Python 3.11, redis-py loses a cancellation that comes just as a write ends."""
+    """Until it takes: a library may swallow one cancellation, and then the stop would never end."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=0.1)

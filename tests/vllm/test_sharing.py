@@ -1,0 +1,29 @@
+"""vLLM has no sleep mode on a CPU, so these models take turns by stopping and starting."""
+
+import numpy as np
+import pytest
+
+from tests.supervisor.processes import descendants, is_gone, workers
+from tests.support import eventually
+from tests.vllm.conftest import MINI, PATIENCE, RANK
+
+pytestmark = pytest.mark.vllm
+
+
+def test_two_models_take_turns_and_each_gives_its_own_answers(supervise, client):
+    shared = {"gpus": [], "share": "cpu", "packed": False, "hang_seconds": PATIENCE}
+    supervisor = supervise(mini=shared | {"model": MINI}, rank=shared | {"model": RANK})
+    first_turn = descendants(supervisor)
+    assert [worker.state for worker in workers(supervisor, "rank")] == ["asleep"]
+
+    embedded = client.embed("mini", ["Bees make honey.", "Honey comes from bees.", "Trains run on rails."])
+    pairs = {"query": "what do bees make", "documents": ["Trains run on rails.", "Bees make honey."]}
+    ranked = client.pool("rank", pairs, task="rerank")
+    eventually(lambda: workers(supervisor, "rank")[0].state != "asleep", PATIENCE)
+    assert all(map(is_gone, first_turn))
+
+    honey, bees, trains = embedded.result(PATIENCE).vectors
+    assert np.dot(honey, bees) > 0.7 > 0.3 > np.dot(honey, trains)
+    assert [item["index"] for item in ranked.result(PATIENCE).data] == [1, 0]
+    [stopped] = workers(supervisor, "mini")
+    assert (stopped.state, stopped.restarts) == ("asleep", 0)
