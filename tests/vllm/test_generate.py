@@ -164,8 +164,12 @@ def test_a_tool_call_is_the_same_streamed_or_not(chat, choice):
 
 
 def test_a_lora_adapter_changes_only_the_jobs_that_name_it(chat):
-    plain, adapted = (chat.client.generate("chat", COUNT, SHORT, lora=name) for name in (None, "noise"))
-    assert plain.result(PATIENCE).text == FIVE_TOKENS != adapted.result(PATIENCE).text
+    adapted = chat.client.generate("chat", COUNT, temperature=0, ignore_eos=True, lora="noise", stream=True)
+    first = next(adapted.stream(timeout=PATIENCE))
+    in_the_same_batch = chat.generate(COUNT, SHORT)
+    assert adapted.cancel()
+    assert in_the_same_batch.text == FIVE_TOKENS
+    assert not FIVE_TOKENS.startswith(first.text)
     assert chat.generate(QUESTION, SHORT, lora="noise").text != chat.generate(QUESTION, SHORT).text
 
 
@@ -193,6 +197,7 @@ def test_a_listed_extra_option_takes_effect(chat):
         (QUESTION, {"tools": [{"type": "function"}]}, "tools.0.function"),
         (QUESTION, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "(?i)chat.template"),
         ([{"role": "user", "content": {"text": "Hi"}}], {}, r"input\[0\].content"),
+        ([{"role": "user", "content": LONG * 200}], {"truncate_prompt_tokens": 8}, "2000000 characters"),
         (COUNT, {"lora": "noisy"}, "did you mean 'noise'"),
         (COUNT, {"extra": {"vllm_xargs": {}}}, "allow_extra"),
         (COUNT, {"extra": {"cache_salt": "theirs"}}, "cannot set 'cache_salt'"),
@@ -241,7 +246,7 @@ def test_cancel_after_the_first_token_frees_the_engine(chat, tools):
 
 
 def test_no_prompt_or_answer_reaches_the_log(chat):
-    assert chat.generate("Zanzibar, " * 3, SHORT).text.count("Zanzibar")
+    chat.generate("Zanzibar?", structured_outputs={"choice": ["Zanzibar!"]})
     with pytest.raises(InvalidRequest):
         chat.generate([{"role": "user", "content": "Zanzibar " * 2000}])
     assert "vllm" in chat.supervisor.log()

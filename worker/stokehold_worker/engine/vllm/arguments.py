@@ -43,7 +43,7 @@ def parse(parser: argparse.ArgumentParser, table: Mapping[str, Any]) -> argparse
             logger.info("ignoring the engine argument %s, which vLLM does not have", key)
         else:
             _refuse(unknown("argument", key, actions))
-    parser.error = _refuse  # type: ignore[method-assign, assignment]
+    parser.error = _refuse  # type: ignore[method-assign]
     return parser.parse_args(words)
 
 

@@ -6,7 +6,7 @@ response model and its JSON.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -20,7 +20,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.params import GenerateParams
-from stokehold_core.requests import GenerateRequest
+from stokehold_core.requests import Conversation, GenerateRequest
 from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.vllm.answer import Answer
 from stokehold_worker.engine.vllm.call import Call, accepted
@@ -97,6 +97,7 @@ class _GenerateCall(Call):
         room = tokens.room(reserved)
         keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         messages = await self.serving.access.inline_media(conversation)
+        tokens.check_size(_texts(messages))
         try:
             response = await self._converse(messages, keep)
         except Exception as error:
@@ -113,7 +114,7 @@ class _GenerateCall(Call):
         length = await self._uncut_length()
         return length is None or length > keep
 
-    async def _converse(self, messages: Any, keep: int | None, *, only_prepare: bool = False) -> Any:
+    async def _converse(self, messages: Conversation, keep: int | None, *, only_prepare: bool = False) -> Any:
         handler = self.through(self.serving.handlers.openai_serving_chat)
         fields = sampling_fields(self.params, chat=True) | {"truncate_prompt_tokens": keep}
         body = self.body(ChatCompletionRequest, fields | {"messages": messages})
@@ -124,7 +125,7 @@ class _GenerateCall(Call):
         self._raise_swallowed()
         return accepted(response)
 
-    async def _reworded(self, error: Exception, messages: Any, reserved: int) -> Exception:
+    async def _reworded(self, error: Exception, messages: Conversation, reserved: int) -> Exception:
         if isinstance(error, ChatTemplateResolutionError):
             table = f"[models.{self.serving.model.name}.engine]"
             return InvalidRequest(
@@ -132,8 +133,7 @@ class _GenerateCall(Call):
             )
         tokens = self.serving.tokens
         # vLLM stops counting at the limit, and the user needs to know how much to cut.
-        too_long = getattr(error, "parameter", None) in ("input_tokens", "input_text")
-        if too_long and getattr(error, "value", 0) <= tokens.most_characters:
+        if getattr(error, "parameter", None) in ("input_tokens", "input_text"):
             with suppress(Exception):
                 await self._converse(messages, tokens.room(reserved), only_prepare=True)
                 if length := await self._uncut_length():
@@ -196,3 +196,12 @@ class _GenerateCall(Call):
         if self._outputs is not None and not self.serving.llm.errored:
             await self._outputs.aclose()
             await self.serving.llm.abort(self.context.id)  # vLLM misses one cancelled while it is being added
+
+
+def _texts(messages: Conversation) -> Iterator[str]:
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            text = part.get("text") if isinstance(part, dict) else part
+            if isinstance(text, str):
+                yield text

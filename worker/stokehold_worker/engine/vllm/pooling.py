@@ -101,6 +101,8 @@ class Pooler:
         params = request.params
         if params.dimensions or params.add_special_tokens is False:
             raise InvalidRequest(f"{task} takes neither dimensions nor add_special_tokens")
+        for text in (*request.input["queries"], *request.input["documents"]):
+            self._serving.tokens.check_size([text])
         fields = params.model_dump(include={"truncate_prompt_tokens", "truncation_side", "use_activation"})
         body = call.body(ScoreQueriesDocumentsRequest, request.input | fields)
         response = await call.through(self._serving.handlers.serving_scores)(body)

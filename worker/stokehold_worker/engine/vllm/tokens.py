@@ -29,7 +29,7 @@ class Tokens:
         self._lower_case = (config.encoder_config or {}).get("do_lower_case", False)
         self._thread = ThreadPoolExecutor(1, "tokenise")  # each further thread would copy the tokenizer
         longest_token = self.tokenizer.max_chars_per_token if self.tokenizer else 0
-        self.most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
+        self._most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
 
     async def run(self, characters: int, work: Callable[..., T], *args: Any) -> T:
         """Work on this much text, kept off the loop when it is long enough to hold up other requests."""
@@ -57,11 +57,11 @@ class Tokens:
     def _encode(self, text: str, params: Params, keep: int | None, left: bool) -> Fitted:
         if self.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer, so it takes no text")
-        cut = len(text) > self.most_characters
+        cut = len(text) > self._most_characters
         if cut:
             if keep is None:
                 raise self.too_long(f"{len(text)} characters")
-            text = text[-self.most_characters :] if left else text[: self.most_characters]
+            text = text[-self._most_characters :] if left else text[: self._most_characters]
         if self._lower_case:
             text = text.lower()
         special = params.add_special_tokens is not False
@@ -79,7 +79,15 @@ class Tokens:
         return ids
 
     def count(self, text: str, special: bool) -> int:
-        return len(self._ids(text[: self.most_characters], special))
+        return len(self._ids(text[: self._most_characters], special))
+
+    def check_size(self, texts: Iterable[str]) -> None:
+        """For text that vLLM tokenises. It does that whole, on one thread, however little is kept."""
+        if (size := sum(map(len, texts))) > self._most_characters:
+            raise InvalidRequest(
+                f"the input has {size} characters, over the limit of {self._most_characters}; "
+                f"the model takes {self.limit} tokens"
+            )
 
     def room(self, reserved: int) -> int:
         if reserved >= self.limit:
