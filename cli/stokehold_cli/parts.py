@@ -17,7 +17,7 @@ from stokehold_core.status import WorkerStatus
 from stokehold_core.store import Store
 
 _LOG_LINES_SHOWN = 15
-_REMINDER_SECONDS = 15  # between the lines that show a slow start to be alive
+_REMINDER_SECONDS = 15  # between a loading worker's lines of progress
 
 
 class Part:
@@ -105,25 +105,26 @@ class Workers(Part):
     def __init__(self, arguments: list[str], fleet: Fleet, store: Store) -> None:
         super().__init__("worker", arguments)
         self._fleet, self._store = fleet, store
-        self._began = self._last_line = time.monotonic()
-        self._said: dict[str, str] = {}
+        self._began = time.monotonic()
+        self._said: dict[str, tuple[str, float]] = {}  # by worker: the state last printed, and when
 
     def _check(self) -> bool:
         workers = self._workers()
-        remind = time.monotonic() > self._last_line + _REMINDER_SECONDS
         for worker in workers:
             if worker.state == "failed" and not self.is_ready:
                 raise StokeholdError(_fatal(worker) + (f"\nthe log is {self._log}" if self._log else ""))
-            self._report(worker, again=remind and worker.state == "starting")
+            self._report(worker)
         warm = [worker.model for worker in workers if worker.state in ("ready", "asleep")]
         return all(warm.count(name) >= model.replicas for name, model in self._fleet.models.items())
 
-    def _report(self, worker: WorkerStatus, *, again: bool) -> None:
-        news = worker.state + (f": {worker.detail}" if worker.detail else "")
-        if again or self._said.get(worker.name) != news:
-            self._said[worker.name], self._last_line = news, time.monotonic()
+    def _report(self, worker: WorkerStatus) -> None:
+        state, said_at = self._said.get(worker.name, ("", 0))
+        seconds = time.monotonic() - self._began
+        if worker.state != state or (state == "starting" and seconds > said_at + _REMINDER_SECONDS):
+            self._said[worker.name] = worker.state, seconds
             place = f"GPU {','.join(worker.gpus)}" if worker.gpus else "CPU"
-            note(f"{self._last_line - self._began:5.0f} s  {worker.model} ({place}) {news}")
+            detail = f": {worker.detail}" if worker.detail else ""
+            note(f"{seconds:5.0f} s  {worker.model} ({place}) {worker.state}{detail}")
 
     def _workers(self) -> list[WorkerStatus]:
         assert self._process
