@@ -61,11 +61,14 @@ class Mailbox:
         self.stale = self.outcome is None
         self._wake()
 
-    def update(self, snapshot: Snapshot) -> None:
+    def update(self, snapshot: Snapshot, *, with_deltas: bool) -> None:
         attempt = snapshot.record.get("attempt", "")
         if snapshot.outcome:
+            # The news of its last deltas may have been missed, so only the store's are known to be whole.
             self.end(attempt, snapshot.outcome)
-        self.add_deltas(attempt, 0, snapshot.deltas)
+            self.deltas, self.deltas_stale = snapshot.deltas, not with_deltas
+        else:
+            self.add_deltas(attempt, 0, snapshot.deltas)
 
     def _wake(self) -> None:
         for waiter in self._waiters:

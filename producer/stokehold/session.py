@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
@@ -96,7 +97,7 @@ class Session:
         """The result's JSON, or the job's error. It waits through an outage of Redis."""
         mailbox = self.mailbox(job_id)
         if mailbox.outcome is None and timeout is not None and timeout <= 0:
-            mailbox.update(await self.snapshot(job_id))
+            mailbox.update(await self.snapshot(job_id), with_deltas=False)
         try:
             async with asyncio.timeout(timeout):
                 while mailbox.outcome is None:
@@ -143,7 +144,8 @@ class Session:
         mailbox.deltas_stale &= not with_deltas
         mailbox.reading += 1
         try:
-            mailbox.update(await self.snapshot(mailbox.job_id, with_deltas=with_deltas))
+            snapshot = await self.snapshot(mailbox.job_id, with_deltas=with_deltas)
+            mailbox.update(snapshot, with_deltas=with_deltas)
         except BaseException as error:
             mailbox.doubt()
             if not isinstance(error, Unavailable):
@@ -175,7 +177,8 @@ class Session:
         )
 
     async def cancel(self, job_id: str) -> bool:
-        return await _retrying(lambda: self.store.cancel(_checked(job_id)))
+        call_name = secrets.token_hex(4)
+        return await _retrying(lambda: self.store.cancel(_checked(job_id), call_name))
 
     async def replay(self, job_id: str) -> str:
         """Submit a failed job again, and return the new job's id. The old one keeps its outcome."""

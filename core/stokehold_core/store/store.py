@@ -1,6 +1,7 @@
 """The producer's and the supervisor's side of the store."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, Literal, Self
@@ -91,9 +92,9 @@ class Store(Reports):
         return position
 
     @translating
-    async def cancel(self, job_id: str) -> bool:
-        """True if this ended the job, False if it had ended already."""
-        won = await self._run("cancel", job_id, 0)
+    async def cancel(self, job_id: str, call_name: str = "") -> bool:
+        """True if this call, or an earlier one of the same name, ended the job. False if it had ended."""
+        won = await self._run("cancel", job_id, 0, call_name or secrets.token_hex(4))
         if won is None:
             raise unknown_job(job_id)
         return bool(won)

@@ -1,4 +1,5 @@
--- ARGV: id, and for how many seconds to remember it if it is unknown (0: not at all).
+-- ARGV: id, for how many seconds to remember it if it is unknown (0: not at all), and optionally a name
+-- for this call, so that repeating it after a lost reply gives the same answer.
 -- Replies 1 if this ended the job, 0 if it had ended, false if it is unknown.
 
 local id, remember = ARGV[3], tonumber(ARGV[4])
@@ -8,4 +9,6 @@ if not job then
   if remember > 0 then call('SET', key('revoked', id), '', 'EX', remember) end
   return false
 end
+if is_final(job) then return job.state == 'cancelled' and ARGV[5] and job.canceller == ARGV[5] and 1 or 0 end
+job.canceller = ARGV[5]
 return reply(interrupt(id, job, 'cancelled', 'the job was cancelled') and 1 or 0)
