@@ -1,13 +1,11 @@
 """A Celery app that reaches Redis as the rest of Stokehold does."""
 
-from contextlib import suppress
 from typing import Any
 
 from celery import Celery
 from celery.backends.redis import RedisBackend
 from kombu.transport import redis as kombu_redis
 from redis import Redis
-from redis.exceptions import OutOfMemoryError
 
 from stokehold_core.connection import connect
 
@@ -23,11 +21,6 @@ class Channel(kombu_redis.Channel):
         self.connection_class = pool.connection_class
         pool.connection_class = self._connparams(asynchronous)["connection_class"]
         return pool
-
-    def _queue_bind(self, *binding: Any) -> None:
-        # Our queues need no stored binding, and a worker must be able to start draining a full Redis.
-        with suppress(OutOfMemoryError):
-            super()._queue_bind(*binding)
 
 
 class Transport(kombu_redis.Transport):

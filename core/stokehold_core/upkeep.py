@@ -11,7 +11,7 @@ from stokehold_core.store.records import Registration
 
 logger = logging.getLogger(__name__)
 
-_INTERVAL_SECONDS = 0.5  # upkeep.lua takes a silence of three seconds for an outage
+_INTERVAL_SECONDS = 0.5  # upkeep.lua takes a silence of over twice this for an outage
 
 
 async def register(store: Store, fleet: Fleet) -> None:

@@ -30,6 +30,19 @@ class Channel(celery_app.Channel):
     def _brpop_start(self, timeout: float | None = None) -> None:
         pass
 
+    # Declaring a queue touches no key. A full Redis would refuse that just when a worker must drain it,
+    # and each killed worker would leave a binding behind. Neither an inbox nor a broadcast needs one.
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        if self.typeof(exchange).type == "fanout":
+            self._fanout_queues[queue] = (exchange, routing_key.replace("#", "*"))
+
+    def _size(self, queue: str) -> int:
+        return 0
+
+    def maybe_refresh_binding_expiry(self) -> None:
+        pass
+
     def deliver(self, queue: str, claim: Claim, task: HeldTask) -> None:
         """Pass a claimed message to Celery's consumer."""
         payload = (loads if claim.record.get("plain") else orjson.loads)(claim.message)

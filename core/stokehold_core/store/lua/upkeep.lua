@@ -1,7 +1,7 @@
 -- Chores that keep the promise with no worker up. Safe to run anywhere, by any number of callers.
 -- ARGV: the longest lease in seconds. Replies the jobs handed back.
 
-local MIN_INTERVAL, OUTAGE_SECONDS = 0.4, 3
+local MIN_INTERVAL, OUTAGE_SECONDS = 0.4, 1.2
 local BATCH = 1000
 local SAMPLE_SECONDS, MAX_SAMPLES = 5, 720
 
@@ -12,9 +12,11 @@ call('SET', key('clock'), string.format('%.3f', now))
 local function return_lapsed()
   local returned = 0
   if gap > OUTAGE_SECONDS then
-    -- Nobody could renew while Redis was away, so every worker gets a whole lease to show that it lives.
-    for _, lease in ipairs(call('ZRANGE', key('leases'), 0, -1)) do
-      call('ZADD', key('leases'), 'GT', now + ARGV[3], lease)
+    -- Nobody could renew while Redis was away, so that time does not count. Granting a whole new lease
+    -- instead would let a Redis that keeps stalling keep a dead worker's jobs for ever.
+    local leases = call('ZRANGE', key('leases'), 0, -1, 'WITHSCORES')
+    for i = 1, #leases, 2 do
+      call('ZADD', key('leases'), 'GT', math.min(leases[i + 1] + gap, now + ARGV[3]), leases[i])
     end
   end
   for _, lease in ipairs(call('ZRANGE', key('leases'), '-inf', now, 'BYSCORE')) do
