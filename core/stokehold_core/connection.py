@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 URL_FILE = "redis-url"  # in the data folder, written by `stokehold up`
 
+# After a failover behind one address, an open connection still leads to the old master, now read-only.
+RECONNECT_ON = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError)
+
 _MAX_ASYNC_CONNECTIONS = 4
 _DEFAULTS = {
     "protocol": 2,
@@ -28,6 +31,10 @@ _DEFAULTS = {
     "socket_connect_timeout": 3,
     "socket_keepalive": True,
 }
+
+
+class _BlockingSentinelPool(redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingConnectionPool):
+    """Callers wait for a free connection, where Sentinel's own pool would refuse them."""
 
 
 def data_dir() -> Path:
@@ -48,13 +55,14 @@ def find_redis_url(given: str | None = None, folder: Path | None = None) -> str:
 
 def connect(url: str, **options: Any) -> redis.Redis:
     """A client that never repeats a command by itself, since only the caller knows if that is safe."""
-    options = {"retry": redis.retry.Retry(NoBackoff(), 0)} | options
+    options = {"retry": redis.retry.Retry(NoBackoff(), 0, RECONNECT_ON)} | options
     client: redis.Redis = _client(redis, redis.ConnectionPool, url, options)
     return client
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
-    options = {"retry": redis.asyncio.retry.Retry(NoBackoff(), 0), "max_connections": _MAX_ASYNC_CONNECTIONS}
+    no_retry = redis.asyncio.retry.Retry(NoBackoff(), 0, RECONNECT_ON)
+    options = {"retry": no_retry, "max_connections": _MAX_ASYNC_CONNECTIONS}
     client: redis.asyncio.Redis = _client(redis.asyncio, redis.asyncio.BlockingConnectionPool, url, options)
     return client
 
@@ -82,7 +90,7 @@ def _sentinel_client(library: Any, url: str, options: dict[str, Any]) -> Any:
     sentinel_password = query.pop("sentinel_password", None)
     scheme = parts.scheme.removesuffix("+sentinel")
     options = options | redis.connection.parse_url(f"{scheme}://{login}@-/{database}?{urlencode(query)}")
-    for name in ("host", "connection_class", "max_connections"):
+    for name in ("host", "connection_class"):
         options.pop(name, None)
     if scheme == "rediss":
         options["ssl"] = True
@@ -92,6 +100,8 @@ def _sentinel_client(library: Any, url: str, options: dict[str, Any]) -> Any:
         (at.hostname, at.port or 26379) for at in (urlsplit(f"//{host}") for host in hosts.split(","))
     ]
     sentinel = library.Sentinel(addresses, sentinel_kwargs=shared | quick | {"password": sentinel_password})
+    if library is redis.asyncio:
+        options["connection_pool_class"] = _BlockingSentinelPool
     return sentinel.master_for(master, **options)
 
 

@@ -10,11 +10,12 @@ from celery import signature, states
 from celery.app.amqp import AMQP
 from celery.app.task import Context
 from kombu.exceptions import OperationalError
-from redis import RedisError
+from redis import OutOfMemoryError, RedisError
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
 from stokehold_core import celery_app
+from stokehold_core.connection import RECONNECT_ON
 from stokehold_worker.intake.task import HeldTask
 
 logger = logging.getLogger(__name__)
@@ -48,10 +49,12 @@ class Canvas:
 
     def __init__(self, redis_url: str, result_seconds: int, on_followed: Callable[[HeldTask], None]) -> None:
         # Celery turns an error in the middle of a chord into the chord's failure, so outages are waited out.
-        self._app = celery_app.make_app(redis_url, retry=Retry(ConstantBackoff(0.5), -1))
+        patient = Retry(ConstantBackoff(0.5), -1, (*RECONNECT_ON, OutOfMemoryError))
+        self._app = celery_app.make_app(redis_url, retry=patient)
         self._app.backend_cls = f"{__name__}:Backend"
         self._app.amqp_cls = DiscreetAMQP
         self._app.conf.result_expires = result_seconds
+        self._app.conf.broker_connection_timeout = 0.5  # Celery sizes a dead worker's hold on a chord by this
         self._on_followed = on_followed
         self._tasks: SimpleQueue[HeldTask] = SimpleQueue()
         threading.Thread(target=self._serve, name="canvas", daemon=True).start()
