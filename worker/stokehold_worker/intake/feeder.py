@@ -26,6 +26,8 @@ from stokehold_worker.intake.task import HeldTask
 
 logger = logging.getLogger(__name__)
 
+_TURN_SECONDS = 0.25  # under endless quick work, a drain, a pause or a revoke must still be heard
+
 
 class Feeder:
     """Runs on Celery's consumer thread. An error of Redis passes up to Celery, which reconnects."""
@@ -75,7 +77,8 @@ class Feeder:
         try:
             self._renew()
             self.ledger.flush(self.lease)
-            while self._rung or self._has_new_room():
+            turn_ends = time.monotonic() + _TURN_SECONDS
+            while (self._rung or self._has_new_room()) and time.monotonic() < turn_ends:
                 self._claim()
                 self.ledger.flush(self.lease)
                 self._renew()
