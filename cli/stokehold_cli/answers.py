@@ -1,6 +1,7 @@
 """Waiting for a job, and printing what it gives."""
 
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -40,10 +41,11 @@ def explaining_the_wait(job: Job[Any]) -> Iterator[None]:
         said = None
         while not over.wait(_QUIET_SECONDS):
             with suppress(StokeholdError):
-                reason = job.status().reason
-                if reason and reason != said and not over.is_set():
+                reason = job.status().reason or ""
+                gist = re.sub(r"\d+", "", reason)  # a changed count is no news
+                if reason and gist != said and not over.is_set():
                     note(f"job {job.id} is queued: {reason}")
-                said = reason
+                said = gist
 
     threading.Thread(target=explain, daemon=True).start()
     try:

@@ -1,6 +1,7 @@
 """The `stokehold` command. Each command imports what it needs when it runs, so that all start quickly."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -27,11 +28,12 @@ _EXIT_CODES = {
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-for _panel, _commands in {
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Serve": [serving.up, serving.worker, serving.gateway, serving.flower],
     "Submit": [jobs.generate, jobs.embed, jobs.pool, run.run],
     "See and steer": [seeing.status, seeing.job, seeing.cancel, seeing.failed],
-}.items():
+}
+for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
 

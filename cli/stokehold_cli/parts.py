@@ -1,11 +1,11 @@
 """The processes that `stokehold up` runs. Each is the command that compose or a cluster would run."""
 
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from stokehold.link import blocking
@@ -89,10 +89,13 @@ class Server(Part):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def _check(self) -> bool:
+        """Any answer will do. An open port would not: it is bound before the server has started."""
         if not self.is_ready:
             try:
-                socket.create_connection((self._host, self.port), timeout=1).close()
-            except OSError:
+                with closing(HTTPConnection(self._host, self.port, timeout=1)) as connection:
+                    connection.request("OPTIONS", "/")
+                    connection.getresponse()
+            except (OSError, HTTPException):
                 return False
         return True
 
@@ -115,7 +118,8 @@ class Workers(Part):
                 raise StokeholdError(_fatal(worker) + (f"\nthe log is {self._log}" if self._log else ""))
             self._report(worker)
         warm = [worker.model for worker in workers if worker.state in ("ready", "asleep")]
-        return all(warm.count(name) >= model.replicas for name, model in self._fleet.models.items())
+        wanted = self._fleet.models.items()
+        return bool(warm) and all(warm.count(name) >= model.replicas for name, model in wanted)
 
     def _report(self, worker: WorkerStatus) -> None:
         state, said_at = self._said.get(worker.name, ("", 0))

@@ -105,6 +105,12 @@ def test_a_start_that_cannot_heal_ends_the_stack_with_its_cause(up, folder):
     assert not EmbeddedRedis.kept_in(folder / "redis")._answers()
 
 
+def test_a_part_that_refuses_its_settings_ends_the_stack_with_its_own_words(launch, tmp_path, folder):
+    stack = launch("up", write_fleet(tmp_path / "empty.json"), "--data-dir", folder, *WORKERS_ONLY)
+    assert stack.wait() == 1
+    assert "stokehold: worker did not start: the fleet has no model" in stack.output()
+
+
 def test_a_redis_that_is_named_is_used_and_its_risks_are_told(up, redis_server, client, folder):
     stack = up(*WORKERS_ONLY, env={"STOKEHOLD_REDIS_URL": redis_server.url}).until_it_says(READY)
     assert client.generate("m", "hi").result(PATIENCE).text == " hi"
