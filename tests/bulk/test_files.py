@@ -54,6 +54,10 @@ def test_csv_as_people_save_it_reads_like_the_clean_file(read, saved):
     assert read("a.csv", saved) == ["café, au lait", "two\nlines"]
 
 
+def test_a_space_after_each_comma_is_not_text(read):
+    assert read("a.csv", '"id", "text"\n1, "a, b"\n2, "c"\n3, d\n') == ["a, b", "c", "d"]
+
+
 def test_csv_texts_stay_literal(read, tmp_path):
     assert read("a.csv", "id,text\n007,NA\n1e3,null\n,007\n", keep="id") == ["NA", "null", "007"]
     assert column(tmp_path / "out.jsonl", "id") == ["007", "1e3", ""]
@@ -61,9 +65,9 @@ def test_csv_texts_stay_literal(read, tmp_path):
 
 def test_a_broken_csv_row_fails_in_its_own_place(read):
     saved = b'id,text\n1,a,b\n\n2,"c\nd"\n3\n4,caf\xe9\n5,e\n6,f,g\n'
-    extra = "the row has 3 cells, but the header has 2: check its quotes"
+    extra = "the header has 2 cells, but this row has 3: check its quotes"
     not_text = "the text is not UTF-8: save the file as UTF-8, or name its encoding"
-    assert read("a.csv", saved) == [extra, "c\nd", extra.replace("3 cells", "1 cells"), not_text, "e", extra]
+    assert read("a.csv", saved) == [extra, "c\nd", extra.replace("3", "1"), not_text, "e", extra]
 
 
 def test_broken_csv_rows_keep_their_places_across_blocks(read, monkeypatch):

@@ -99,7 +99,8 @@ class BatchLines:
             advice = "give one of them this alias, or name a model for the run"
             raise UnknownModel(f"{reader.name}: {_unknown_model(min(named), self._models)}; {advice}")
         distinct, counts = np.unique(hashes, return_counts=True)
-        doubtful, seen = set(distinct[counts > 1].tolist()), {}
+        doubtful = set(distinct[counts > 1].tolist())
+        seen: dict[str, int] = {}
         for chunk in chunks() if doubtful else ():
             for index, id in enumerate(chunk.values("custom_id")):
                 if isinstance(id, str) and hash(id) in doubtful:
@@ -143,7 +144,8 @@ class BatchLines:
     def request(self, rows: Rows) -> RowsRequest:
         """A line with several texts to embed becomes as many rows."""
         assert rows.lane and rows.own
-        inputs, params = [], []
+        inputs: list[Any] = []
+        params: list[Any] = []
         for call in rows.own:
             own = call.request.input if isinstance(call.request, EmbedRequest) else [call.request.input]
             inputs += own

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -26,10 +26,14 @@ class CsvReader:
         with source.open_text() as text:
             head = [line[: 2**16] for line in islice(text, _HEADER_LINES)]
         splits = [(number, *_widest_split(line)) for number, line in enumerate(head) if line.strip()]
-        headers = [split for split in splits if is_header(split[2])]
+        headers = [split for split in splits if is_header([cell.strip(' "') for cell in split[2]])]
         # A title may happen to be a column's name, but the header under it is wider.
         widest = max(headers[:2], key=lambda split: len(split[2]), default=None)
         self._above, self._delimiter, cells = widest or next(iter(splits), (0, ",", []))
+        self._is_padded = len(cells) > 1 and all(
+            cell.startswith(" ") for cell in cells[1:]
+        )  # as in "id, text"
+        cells = _split(head[self._above], self._delimiter, padded=True) if self._is_padded else cells
         self.columns = [cell.strip().encode(errors="replace").decode() for cell in cells]
         self.schema: pa.Schema | None = pa.schema([(name, pa.string()) for name in self.columns])
 
@@ -75,7 +79,8 @@ class CsvReader:
         places = [index for index, name in enumerate(self.columns) if fold(name) in wanted]
         rows = [cells for cells in map(self._cells, rows) if not self._is_blank(cells)]
         for start in range(0, len(rows), CHUNK_ROWS):
-            kept, unreadable = [], {}
+            kept: list[Sequence[str | None]] = []
+            unreadable = {}
             for index, cells in enumerate(rows[start : start + CHUNK_ROWS]):
                 try:
                     kept.append(self._decoded(cells, places))
@@ -86,7 +91,9 @@ class CsvReader:
             yield Chunk(pa.record_batch(arrays, [self.columns[index] for index in places]), unreadable)
 
     def _cells(self, row: Any) -> Any:
-        return _split(row, self._delimiter) if isinstance(row, str) else row
+        if isinstance(row, str):
+            return _split(row, self._delimiter, padded=self._is_padded)
+        return list(map(_unpadded, row)) if self._is_padded else row
 
     def _is_blank(self, cells: Any) -> bool:
         """In a file of one column, `""` is a row with an empty text."""
@@ -95,7 +102,7 @@ class CsvReader:
     def _decoded(self, cells: Any, places: list[int]) -> list[str]:
         width = len(self.columns)
         if len(cells) != width and (any(cells[width:]) or any(self.columns[len(cells) :])):
-            raise ValueError(f"the row has {len(cells)} cells, but the header has {width}: check its quotes")
+            raise ValueError(f"the header has {width} cells, but this row has {len(cells)}: check its quotes")
         try:
             return [cells[index].encode("latin-1").decode() for index in places]
         except UnicodeError:
@@ -118,11 +125,15 @@ class _Utf8Stream(io.RawIOBase):
         return size
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _split(line: str, delimiter: str, *, padded: bool = False) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=delimiter), [])
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=padded), [])
     except csv.Error:
         return [line]
+
+
+def _unpadded(cell: str) -> str:
+    return "".join(_split(cell, _NO_DELIMITER, padded=True)) if cell.startswith(" ") else cell
 
 
 def _widest_split(line: str) -> tuple[str, list[str]]:

@@ -56,7 +56,7 @@ class Dispatcher:
         """Redis is only a pipe. What cannot be freed now expires by itself."""
         job_ids, self._read = self._read, []
         if job_ids:
-            with suppress(Unavailable):
+            with suppress(StokeholdError):
                 await asyncio.shield(self._session.store.forget(job_ids))
             for job_id in job_ids:
                 del self._out[job_id]

@@ -62,7 +62,7 @@ class JsonlSink:
             self._rewrite(with_failed=True)
 
     def write(self, table: pa.Table) -> None:
-        lines = []
+        lines: list[bytes] = []
         for values in zip(*map(_json_values, table.columns), strict=True):
             self._follow(values[0], values[1])
             lines += (to_json(dict(zip(table.column_names, values, strict=True))), b"\n")

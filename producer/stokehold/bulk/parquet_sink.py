@@ -39,7 +39,9 @@ class ParquetSink:
                 with part.open() as stored:
                     file = pq.ParquetFile(stored)
                     table = file.read([name for name in _TALLIED if name in file.schema_arrow.names])
-            except pa.ArrowInvalid:
+            except (pa.ArrowInvalid, OSError) as error:
+                if isinstance(error, OSError) and (error.errno or not part.is_local):
+                    raise  # the storage failed, which says nothing against the part
                 part.remove()
             else:
                 yield table

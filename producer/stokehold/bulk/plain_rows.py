@@ -9,7 +9,7 @@ import pyarrow as pa
 from stokehold.bulk.chunks import Chunk, find
 from stokehold.bulk.kept import Kept
 from stokehold.bulk.options import PARAMS, RunOptions
-from stokehold.bulk.prompts import Prompts
+from stokehold.bulk.prompts import DOCUMENTS, Prompts
 from stokehold.bulk.readers import Reader
 from stokehold.bulk.work import IDENTITY, JSON, Lane, Rows, json_array, json_sizes
 from stokehold_core.errors import InvalidRequest
@@ -115,11 +115,7 @@ def _unwrapped(output: dict[str, Any], input: Any) -> Any:
     """A row with one text has one result, not a list of one."""
     if not output or output["task"] in ("plugin", "rerank"):
         return output.get("data")
-    texts = (
-        input.get("documents", input.get("document", input.get("text_2")))
-        if isinstance(input, dict)
-        else input
-    )
+    texts = next(filter(None, map(input.get, DOCUMENTS))) if isinstance(input, dict) else input
     return output["data"][0] if isinstance(texts, str) or isinstance(texts[0], int) else output["data"]
 
 

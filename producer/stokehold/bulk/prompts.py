@@ -16,7 +16,7 @@ _USUAL = {
     "embed": ("text", "input", "prompt"),
     "pool": ("text", "input", "prompt", "data"),
 }
-_QUERIES, _DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "text_2")
+QUERIES, DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "text_2")
 _POOLING_BODY = {"data", "model", "priority", "stream"}
 
 
@@ -25,7 +25,7 @@ class Prompts:
         self._options, self._usual = options, _USUAL[options.task or "generate"]
         self._template = _parse(options.template) if options.template else []
         self._named = [name for _, name in self._template if name] or [*filter(None, [options.column])]
-        self.reads = self._named or [*self._usual, *_QUERIES, *_DOCUMENTS]
+        self.reads = self._named or [*self._usual, *QUERIES, *DOCUMENTS]
 
     def fits(self, columns: list[str]) -> bool:
         if self._named:
@@ -66,7 +66,7 @@ class Prompts:
     def _pair(self, columns: list[str]) -> list[str]:
         if self._options.task != "pool" or self._options.pool_task not in (None, "score", "rerank"):
             return []
-        query, documents = _first(_QUERIES, columns), _first(_DOCUMENTS, columns)
+        query, documents = _first(QUERIES, columns), _first(DOCUMENTS, columns)
         return [query, documents] if query and documents else []
 
     def _filled(self, chunk: Chunk) -> list[Any]:
@@ -74,7 +74,7 @@ class Prompts:
         for literal, name in self._template:
             pieces.append(repeat(literal))
             if name:
-                values = chunk.values(name)
+                values = [value if value == value else None for value in chunk.values(name)]  # pandas' NaN
                 # An empty title beside a body is no fault; "passage: " with no text is.
                 if len(set(self._named)) == 1 or None in values:
                     _present(chunk, name, values, may_be_empty=len(set(self._named)) > 1)

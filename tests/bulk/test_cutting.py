@@ -1,0 +1,75 @@
+import random
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stokehold.bulk.cutting import TASK_BYTES, cut_into_tasks
+from stokehold.bulk.work import Lane, Rows
+
+
+def cut(inputs, size=(4, 16), window=10_000, kind="generate", chunk=7):
+    """Each task, as the indices of its rows."""
+    carried, sizes = (
+        pa.table({"row": np.arange(len(inputs))}),
+        np.array([len(input) for input in inputs], int),
+    )
+    rows = Rows(Lane("m", kind), carried, inputs, sizes, list(range(len(inputs))))
+    pieces = (rows[start : start + chunk] for start in range(0, len(rows), chunk))
+    tasks = list(cut_into_tasks(pieces, lambda _: size, window))
+    for task in tasks:
+        assert task.own == task.carried["row"].to_pylist()
+        assert task.inputs == [inputs[index] for index in task.own]
+    return [task.own for task in tasks]
+
+
+def questions(documents, preamble=""):
+    draw = random.Random(0)
+    asked = [(document, draw.randbytes(9).hex()) for document in range(documents) for _ in range(3)]
+    draw.shuffle(asked)
+    return [f"{preamble}{document:03}{'text ' * 200}{question}" for document, question in asked]
+
+
+def tasks_by_document(tasks, prompts):
+    homes = {}
+    for number, task in enumerate(tasks):
+        for index in task:
+            homes.setdefault(prompts[index][:-18], set()).add(number)
+    return [len(numbers) for numbers in homes.values()]
+
+
+def test_questions_on_one_document_share_a_task():
+    prompts = questions(50)
+    assert tasks_by_document(cut(prompts), prompts) == [1] * 50
+    assert max(tasks_by_document(cut(prompts, window=0), prompts)) == 3
+
+
+def test_a_preamble_that_all_rows_share_does_not_hide_their_documents():
+    prompts = questions(50, preamble="You are helpful. " * 100)
+    assert tasks_by_document(cut(prompts), prompts) == [1] * 50
+
+
+def test_conversations_are_grouped_too():
+    prompts = questions(20)
+    tasks = cut([[{"role": "user", "content": prompt}] for prompt in prompts])
+    assert tasks_by_document(tasks, prompts) == [1] * 20
+
+
+def test_rows_that_share_nothing_keep_their_order():
+    prompts = [random.Random(seed).randbytes(400).hex() for seed in range(10)]
+    assert cut(prompts) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_a_task_is_capped_in_bytes_but_always_holds_a_row():
+    texts = ["a" * (TASK_BYTES // 2)] * 3 + ["b" * (2 * TASK_BYTES), "c"]
+    assert cut(texts, kind="embed") == [[0, 1], [2], [3], [4]]
+
+
+@given(st.lists(st.text("ab", max_size=3), max_size=40), st.integers(1, 6), st.integers(1, 20))
+def test_every_row_is_in_one_task_within_its_window(words, size, window):
+    tasks = cut(["".join(letter * 300 for letter in word) for word in words], (size, size), window)
+    order = [index for task in tasks for index in task]
+    assert sorted(order) == list(range(len(words)))
+    assert all(0 < len(task) <= size for task in tasks)
+    assert all(place // window == index // window for place, index in enumerate(order))

@@ -1,0 +1,72 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from tests.bulk.files import column, jsonl, parquet, records
+
+pytestmark = pytest.mark.vllm
+
+
+def test_a_run_embeds_as_single_jobs_do(mini, tmp_path):
+    texts = ["cat", None, "word " * 2000, "Bees make honey.", "word " * 2000, "cat"]
+    own = [None, None, None, {"normalize": False}, {"truncate_prompt_tokens": 8}, {"dimensions": 32}]
+    source = parquet(tmp_path / "a.parquet", text=texts, pooling_params=own)
+    summary = mini.client.run(source, tmp_path / "out", model=mini.name, task="embed")
+    assert (summary.ok, summary.failed, summary.truncated) == (4, 2, 1)
+    rows = records(tmp_path / "out")
+    assert "2002" in rows[2]["error"]
+    assert rows[4]["prompt_tokens"] == 8
+    for index in (0, 3, 4, 5):
+        [expected] = mini.embed(texts[index], own[index]).vectors
+        assert np.allclose(rows[index]["embedding"], expected, atol=1e-4)
+
+
+def test_a_run_generates_as_single_jobs_do(chat, tmp_path):
+    messages = [{"role": "user", "content": "Say hello."}]
+    source = jsonl(
+        tmp_path / "a.jsonl",
+        {"prompt": "The capital of France is"},
+        {"prompt": "word " * 2000},
+        {"messages": messages, "sampling_params": {"max_tokens": 2}},
+    )
+    chat.client.run(
+        source, tmp_path / "out.jsonl", model=chat.name, task="generate", temperature=0, max_tokens=4
+    )
+    prompt, long, conversation = records(tmp_path / "out.jsonl")
+    assert prompt["text"] == chat.generate("The capital of France is", temperature=0, max_tokens=4).text
+    assert conversation["text"] == chat.generate(messages, temperature=0, max_tokens=2).text
+    assert (prompt["completion_tokens"], conversation["completion_tokens"]) == (4, 2)
+    assert "1024" in long["error"]
+
+
+def test_a_system_message_reaches_the_model(chat, tmp_path):
+    options = {"model": chat.name, "task": "generate", "max_tokens": 1}
+    chat.client.run(["Hi"], tmp_path / "out", system="Be brief.", **options)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert column(tmp_path / "out", "prompt_tokens") == [
+        chat.generate(messages, max_tokens=1).usage.prompt_tokens
+    ]
+
+
+def test_rows_of_one_task_compute_their_shared_prefix_once(chat, tmp_path):
+    words = ["red", "green", "blue", "stone", "river", "cloud"]
+    documents = [" ".join(random.Random(seed).choices(words, k=150)) for seed in (1, 2)]
+    bodies = [
+        {"prompt": f"{document} {end}", "max_tokens": 1} for end in ("who", "why") for document in documents
+    ]
+    lines = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n, body in enumerate(bodies)]
+    chat.client.run(jsonl(tmp_path / "a.jsonl", *lines), tmp_path / "out.jsonl", model=chat.name)
+    usages = [response["body"]["usage"] for response in column(tmp_path / "out.jsonl", "response")]
+    cached = [usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) for usage in usages]
+    assert sorted(tokens >= 128 for tokens in cached) == [False, False, True, True]
+
+
+def test_a_run_scores_as_single_jobs_do(rank, tmp_path):
+    query, documents = "what do bees make", ["Trains run on rails.", "Bees make honey."]
+    source = parquet(tmp_path / "a.parquet", query=[query] * 2, document=documents)
+    rank.client.run(source, tmp_path / "out", model=rank.name, task="pool")
+    rails, honey = map(json.loads, column(tmp_path / "out", "data"))
+    assert honey > rails
+    assert [rails, honey] == pytest.approx(rank.pool({"query": query, "documents": documents}).data, abs=1e-4)
