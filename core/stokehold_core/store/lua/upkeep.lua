@@ -16,7 +16,7 @@ local function return_lapsed()
     -- instead would let a Redis that keeps stalling keep a dead worker's jobs for ever.
     local leases = call('ZRANGE', key('leases'), 0, -1, 'WITHSCORES')
     for i = 1, #leases, 2 do
-      call('ZADD', key('leases'), 'GT', math.min(leases[i + 1] + gap, now + ARGV[3]), leases[i])
+      call('ZADD', key('leases'), 'GT', math.min(leases[i + 1] + gap - MIN_INTERVAL, now + ARGV[3]), leases[i])
     end
   end
   for _, lease in ipairs(call('ZRANGE', key('leases'), '-inf', now, 'BYSCORE')) do
