@@ -36,7 +36,7 @@ def chat_tokens(
     concurrency: int | None = None,
     processes: int = 4,
 ) -> Rate:
-    """Output tokens of streamed chats, over (text, max_tokens) pairs. By default all are in flight at once."""
+    """Output tokens of streamed chats, over (text, max_tokens) pairs. By default all are in flight."""
     bodies = [_chat(model, text, tokens) for text, tokens in work]
     return _spread(f"{url}/v1/chat/completions", bodies, concurrency or len(bodies), processes)
 

@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import httpx
@@ -9,6 +10,8 @@ from stokehold.gateway.access import Keys
 from stokehold.gateway.local import LocalGateway
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.gateway import GatewaySettings
+from stokehold_core.store import Store
+from stokehold_core.store.rates import Rates
 from stokehold_core.validation import validated
 from tests.gateway.support import KEY_ENVIRONMENT, KEYED, bearer, open_call
 from tests.support import PATIENCE
@@ -70,7 +73,18 @@ def test_a_rate_limit_holds_across_gateways_and_spares_other_tenants(keyed, stac
     assert keyed.post("/v1/completions", json=PROMPT, headers=bearer("acme-old")).status_code == 200
 
 
-def test_a_backlog_limit_refuses_until_there_is_room(keyed):
+async def test_an_allowance_is_earned_back_and_a_refusal_costs_nothing(stack):
+    async with Store(stack.redis_url) as store:
+        rates = Rates(store)
+        waits = await rates.spend([("steady", 600)] * 700)
+        assert waits[:600] == [0] * 600
+        assert set(waits[600:]) == {waits[600]}
+        assert waits[600] == pytest.approx(0.1, abs=0.002)
+        await asyncio.sleep(waits[600] + 0.01)
+        assert await rates.spend([("steady", 600)]) == [0]
+
+
+def test_a_backlog_limit_refuses_only_the_model_that_is_backed_up(keyed):
     def post(path, body=None):
         return keyed.post(path, json=body, headers=bearer("hoarder-key"))
 
@@ -80,9 +94,9 @@ def test_a_backlog_limit_refuses_until_there_is_room(keyed):
         post("/v1/completions", PROMPT | {"model": "idle", "stream": True}),
     ):
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+    assert post("/v1/completions", PROMPT).status_code == 200
     for url in accepted:
         post(f"{url}/cancel")
-    assert post(post("/v1/jobs", JOB).headers["location"] + "/cancel").status_code == 200
 
 
 @pytest.mark.parametrize(

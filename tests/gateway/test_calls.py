@@ -11,10 +11,13 @@ import pytest
 import redis
 
 from stokehold import UnknownJob
+from stokehold.gateway.local import LocalGateway
 from stokehold.local import survey
 from stokehold_core.store.keys import inbox_keys
 from tests.gateway.support import events_of, open_call, raw_post, said
 from tests.support import PATIENCE, eventually, fake_model, runs
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
 
 ENDLESS = {"model": "slow", "prompt": "a", "max_tokens": 100_000}
 
@@ -139,6 +142,18 @@ def test_without_redis_it_says_503_and_a_waiting_call_survives(start_gateway, re
         redis_server.start()
         supervise(chat=fake_model(), wait=False)
         assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+def test_sigterm_lets_an_open_stream_finish(stack, tmp_path):
+    with LocalGateway(stack.redis_url, {"models": stack.models}, tmp_path) as gateway:
+        url, body = (
+            f"{gateway.wait_until_ready().url}/v1/completions",
+            ENDLESS | {"max_tokens": 40, "stream": True},
+        )
+        with httpx.stream("POST", url, json=body, timeout=PATIENCE) as reply:
+            gateway.process.terminate()
+            *chunks, _ = events_of(reply)
+    assert "".join(chunk.data["choices"][0]["text"] for chunk in chunks) == " a" * 40
 
 
 def test_several_processes_serve_one_port_and_none_outlives_the_first(start_gateway):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from openai.types.responses import ResponseOutputItem
+from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from stokehold import InvalidRequest
@@ -73,7 +73,8 @@ def test_response_events_add_up_to_the_reply(deltas):
     events, output = streamed(ResponseEvents(call), deltas, RESULT), call.reply("j", RESULT)["output"]
     assert events[-1]["response"]["output"] == output
     assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == output
-    items = TypeAdapter(list[ResponseOutputItem]).validate_python(output)
+    TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    items = Response.model_validate(call.reply("j", RESULT)).output
     assert [item.type for item in items] == ["reasoning", "message", "function_call"]
 
 

@@ -1,10 +1,13 @@
+import threading
 from itertools import islice
 
 import httpx
 import pytest
 
+from stokehold_core.settings.webhooks import SECRET_VARIABLE
+from tests.batches.test_webhooks import NEW, Receiver
 from tests.gateway.support import events_of
-from tests.support import PATIENCE, fake_model
+from tests.support import PATIENCE, eventually, fake_model
 
 WAIT = {"wait": PATIENCE}
 
@@ -102,10 +105,24 @@ def test_any_job_has_a_stream_that_ends_with_it(http):
         assert [event.data["state"] for event in events_of(reply)] == ["cancelled"]
 
 
-def test_a_job_outlives_the_gateway_that_took_it(start_gateway, supervise):
-    doomed, other = start_gateway(chat=fake_model()), start_gateway(chat=fake_model())
-    with httpx.Client(base_url=doomed.url) as http:
-        url = submit(http)
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        threading.Thread(target=receiver.serve_forever, args=(0.02,), daemon=True).start()
+        yield receiver
+        receiver.shutdown()
+
+
+def test_a_job_and_its_webhook_outlive_the_gateway_that_took_them(
+    start_gateway, supervise, receiver, monkeypatch
+):
+    monkeypatch.setenv(SECRET_VARIABLE, NEW)
+    fleet = {"chat": fake_model(), "tables": {"webhooks": {"allow": [receiver.url]}}}
+    doomed = start_gateway(**fleet)
+    with httpx.Client(base_url=doomed.url, timeout=PATIENCE) as http:
+        url = submit(http, webhook=receiver.url)
     doomed.process.kill()
-    supervise(chat=fake_model(), wait=False)
-    assert httpx.get(other.url + url, params=WAIT, timeout=None).json()["result"]["text"] == " one two"
+    supervise(**fleet, wait=False)
+    job = httpx.get(start_gateway(**fleet).url + url, params=WAIT, timeout=None).json()
+    assert job["result"]["text"] == " one two"
+    assert eventually(lambda: receiver.calls)[0].job["id"] == job["id"]

@@ -10,6 +10,8 @@ import pytest
 
 from tests.gateway.support import events_of, said
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
+
 
 def test_a_chat_is_answered_under_the_name_that_was_asked_for(sdk):
     reply = sdk.chat.completions.create(
@@ -148,6 +150,24 @@ def test_bad_input_is_400_and_names_its_cause(http, path, body, cause):
 def test_a_body_that_is_no_json_object_is_400(http, content):
     reply = http.post(CHAT, content=content)
     assert (reply.status_code, "JSON" in reply.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [
+        (COMPLETE, "suffix"),
+        (RESPOND, "metadata"),
+        (EMBED, "encoding_format"),
+        ("/pooling", "task"),
+        ("/v1/jobs", "input"),
+        ("/v2/models/chat/generate", "stop"),
+    ],
+)
+def test_the_deepest_value_that_json_parsing_lets_through_is_400(http, path, key):
+    start = {"/v1/jobs": '"kind": "generate"', COMPLETE: '"prompt": "a"'}.get(path, '"input": "a"')
+    content = f'{{"model": "chat", {start}, "{key}": [{{"role": "user", "x": {"[" * 1000}{"]" * 1000}}}]}}'
+    reply = http.post(path, content=content)
+    assert (reply.status_code, "nested deeper" in reply.text) == (400, True)
 
 
 def test_a_mistyped_model_is_404_and_lists_the_models(sdk):

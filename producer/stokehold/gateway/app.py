@@ -16,6 +16,7 @@ from stokehold.gateway import batches, inference, jobs, openapi, overview, page,
 from stokehold.gateway.access import Keys
 from stokehold.gateway.errors import handle_errors
 from stokehold.gateway.replies import JsonResponse
+from stokehold.gateway.shortcut import Shortcut
 from stokehold.gateway.state import Gateway
 from stokehold_core import upkeep
 from stokehold_core.errors import Unavailable
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 Chore = Callable[[Gateway], Coroutine[Any, Any, None]]
 
-# Tried in this order, so the busiest come first.
 ROUTERS: list[APIRouter] = [
     inference.router,
     jobs.router,
@@ -52,11 +52,13 @@ def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
     )
     app.state.keys = Keys(fleet.gateway)
     app.state.gateway = Gateway(fleet, redis_url, data_dir)
+    batches.library_of(app.state.gateway)  # a storage URL that cannot be used stops the start
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
     describe = cache(lambda: openapi.describe(app, has_keys=bool(app.state.keys)))
     app.openapi = describe  # type: ignore[method-assign]
+    app.add_middleware(Shortcut, posts=inference.ENDPOINTS)
     if origins := fleet.gateway.allow_origins:
         anything = ["*"]
         app.add_middleware(
@@ -75,7 +77,9 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     with suppress(Unavailable):  # so that the first request finds the models; upkeep reports an outage
         await upkeep.register(gateway.store, gateway.fleet)
     chores = [asyncio.create_task(_keep_running(chore, gateway)) for chore in CHORES]
-    gc.freeze()  # else each full collection walks every imported module, and all streams stall
+    # Every stream stalls while the collector walks, so spare it the modules, and most calls in flight.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         yield
     finally:

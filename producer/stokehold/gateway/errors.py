@@ -13,6 +13,8 @@ from stokehold.openai_format import error_body, error_reply
 from stokehold_core.errors import StokeholdError
 
 TRITON_PREFIXES = ("/v2/models", "/v2/health")
+EXPECTED_ERRORS = (StokeholdError, HTTPException, RequestValidationError, ClientDisconnect)
+
 _LATER = {"Retry-After": "1"}
 # OpenAI's SDKs obey this. The fleet has retried already, and a request that kills engines must not return.
 _FINAL = {"X-Should-Retry": "false"}
@@ -30,11 +32,11 @@ class HttpError(HTTPException):
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (StokeholdError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _reply)
+    for kind in (*EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(kind, reply_to)
 
 
-async def _reply(request: Request, error: Exception) -> Response:
+async def reply_to(request: Request, error: Exception) -> Response:
     status, body = status_and_body(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     if request.scope["path"].startswith(TRITON_PREFIXES):

@@ -1,7 +1,5 @@
 """OpenAI's and vLLM's inference routes."""
 
-from collections.abc import Awaitable, Callable
-
 from fastapi import APIRouter, Request, Response
 
 from stokehold.gateway import schemas
@@ -12,6 +10,7 @@ from stokehold.gateway.chunks import ChatChunks, CompletionChunks
 from stokehold.gateway.openapi import documented
 from stokehold.gateway.replies import JsonResponse
 from stokehold.gateway.response_events import ResponseEvents
+from stokehold.gateway.shortcut import Endpoint
 from stokehold.gateway.state import gateway_of
 from stokehold.openai_format import ROUTES, Call, Route
 from stokehold.openai_format.call import Json, model_in
@@ -23,8 +22,7 @@ MAX_PROMPTS = 2048  # in one call to /v1/completions; each is a job
 router = APIRouter(tags=["OpenAI and vLLM"])
 
 
-def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
-    # It takes no dependencies, because FastAPI's solving of them costs as much as the rest of a call.
+def _endpoint(route: Route) -> Endpoint:
     async def infer(request: Request) -> Response:
         gateway, caller = await gateway_of(request), await caller_of(request)
         await gateway.spend(caller)
@@ -60,11 +58,13 @@ def _encoder(call: Call, jobs: int) -> Encoder:
     return ChatChunks(call) if call.route is CHAT else ResponseEvents(call)
 
 
+ENDPOINTS = {path: _endpoint(route) for path, route in ROUTES.items()}
+
 for _path, _route in ROUTES.items():
     _page = schemas.page_of(_route)
     router.add_api_route(
         _path,
-        _endpoint(_route),
+        ENDPOINTS[_path],
         methods=["POST"],
         summary=_page.summary,
         operation_id=_path[1:].replace("/", "_"),

@@ -16,7 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
-from stokehold.gateway.access import KEY_VARIABLE, Keys
+from stokehold.gateway.access import KEY_VARIABLE
 from stokehold.gateway.app import create_app
 from stokehold_core import connection
 from stokehold_core.errors import InvalidRequest
@@ -40,12 +40,14 @@ def serve(
     """Serve until SIGINT or SIGTERM. Raises InvalidRequest if it cannot start as it is set up."""
     settings = fleet.gateway
     host, port = host or settings.host, settings.port if port is None else port
+    setup = (fleet, redis_url, data_dir or connection.data_dir())
+    app = create_app(*setup)  # even if only children serve, so that a bad setting is reported once, here
     _raise_open_file_limit()
-    with _bind(host, port, has_keys=bool(Keys(settings))) as listener:
+    with _bind(host, port, has_keys=bool(app.state.keys)) as listener:
         host, port = listener.getsockname()[:2]
         config = uvicorn.Config(
-            partial(_create_app, fleet, redis_url, data_dir or connection.data_dir()),
-            factory=True,
+            partial(_app_of_child, *setup) if settings.processes > 1 else app,
+            factory=settings.processes > 1,
             workers=settings.processes,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -67,10 +69,9 @@ def serve(
                 uvicorn.Server(config).run([listener])
 
 
-def _create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
-    if multiprocessing.parent_process():
-        configure_logging()
-        threading.Thread(target=_follow_parent, daemon=True).start()
+def _app_of_child(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
+    configure_logging()
+    threading.Thread(target=_follow_parent, daemon=True).start()
     return create_app(fleet, redis_url, data_dir)
 
 

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from stokehold.gateway.errors import status_and_body
 from stokehold.gateway.replies import event
-from stokehold.openai_format.call import Json, object_in
+from stokehold.openai_format.call import Json, check_depth, object_in
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.params import GenerateParams
 from stokehold_core.requests import GenerateRequest
@@ -39,6 +39,7 @@ class TritonCall:
     """One request, and the encoder of its replies."""
 
     def __init__(self, model: str, body: Json) -> None:
+        check_depth(body)
         given = object_in(body, "parameters") | body
         given.pop("parameters", None)
         if given.pop("image", None) is not None:

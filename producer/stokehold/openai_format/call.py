@@ -9,7 +9,7 @@ from stokehold_core.errors import InvalidRequest
 from stokehold_core.params import Params
 from stokehold_core.requests import EmbedRequest, GenerateRequest, PoolRequest
 from stokehold_core.status import PRIORITY_STEPS, Priority
-from stokehold_core.validation import unknown
+from stokehold_core.validation import check_json, unknown
 
 Json = dict[str, Any]
 AnyRequest = GenerateRequest | EmbedRequest | PoolRequest
@@ -64,6 +64,7 @@ class Route:
     def parse(self, body: object, default_model: str | None, allow_extra: Collection[str]) -> Call:
         if not isinstance(body, dict):
             raise InvalidRequest("the body must be a JSON object")
+        check_depth(body)
         model = model_in(body, default_model)
         params, extra = {}, {}
         for key, value in body.items():
@@ -80,6 +81,13 @@ class Route:
         if extra:
             params["extra"] = object_in(params, "extra") | extra
         return Call(self, model, self.build(body, params), _priority(body.get("priority")), body)
+
+
+def check_depth(body: Json) -> None:
+    """Errors and replies repeat parts of a body, and could not write one that is nested without limit."""
+    for key, value in body.items():
+        if isinstance(value, dict | list):
+            check_json(value, key[:100])
 
 
 def model_in(body: Json, default: str | None) -> str:

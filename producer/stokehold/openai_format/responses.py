@@ -8,14 +8,12 @@ from stokehold.openai_format.generation import token_logprobs
 from stokehold_core.errors import InvalidRequest
 from stokehold_core.params import GenerateParams
 from stokehold_core.requests import GenerateRequest
-from stokehold_core.validation import check_json
 
 _STATEFUL = ("background", "conversation", "previous_response_id", "prompt")
 _WITH_LOGPROBS = "message.output_text.logprobs"
 
 
 def _build(body: Json, params: Json) -> GenerateRequest:
-    check_json(body, "the body")  # the reply repeats parts of it
     for key in _STATEFUL:
         if body.get(key):
             raise InvalidRequest(f"{key} needs stored responses, and none are kept: send the whole input")
@@ -169,7 +167,10 @@ def _usage(result: Json) -> Json:
     usage = usage_of(result)
     return {
         "input_tokens": usage["prompt_tokens"],
-        "input_tokens_details": usage.get("prompt_tokens_details", {"cached_tokens": 0}),
+        "input_tokens_details": {
+            "cached_tokens": result["usage"].get("cached_tokens", 0),
+            "cache_write_tokens": 0,
+        },
         "output_tokens": usage["completion_tokens"],
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": usage["total_tokens"],
