@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.supervisor.probed import Probed
 from tests.supervisor.processes import descendants, is_gone, workers
 from tests.support import eventually
 from tests.vllm.conftest import MINI, PATIENCE, RANK
@@ -10,9 +11,17 @@ from tests.vllm.conftest import MINI, PATIENCE, RANK
 pytestmark = pytest.mark.vllm
 
 
-def test_two_models_take_turns_and_each_gives_its_own_answers(supervise, client):
+@pytest.fixture
+def supervisor(redis_server):
     shared = {"gpus": [], "share": "cpu", "packed": False, "hang_seconds": PATIENCE}
-    supervisor = supervise(mini=shared | {"model": MINI}, rank=shared | {"model": RANK})
+    with Probed(
+        redis_server.url, {"mini": shared | {"model": MINI}, "rank": shared | {"model": RANK}}
+    ) as probed:
+        eventually(lambda: probed.process.poll() is not None or "ready" in probed.passing(), 2 * PATIENCE)
+        yield probed
+
+
+def test_two_models_take_turns_and_the_awake_one_exports_vllms_metrics(supervisor, client):
     first_turn = descendants(supervisor)
     assert [worker.state for worker in workers(supervisor, "rank")] == ["asleep"]
 
@@ -27,3 +36,9 @@ def test_two_models_take_turns_and_each_gives_its_own_answers(supervise, client)
     assert [item["index"] for item in ranked.result(PATIENCE).data] == [1, 0]
     [stopped] = workers(supervisor, "mini")
     assert (stopped.state, stopped.restarts) == ("asleep", 0)
+
+    [awake] = workers(supervisor, "rank")
+    samples = [sample for family in supervisor.metrics() for sample in family.samples]
+    ended = [sample for sample in samples if sample.name == "vllm:request_success_total"]
+    assert {sample.labels["worker"] for sample in ended} == {awake.name}
+    assert sum(sample.value for sample in ended) >= 2

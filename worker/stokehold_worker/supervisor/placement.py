@@ -140,7 +140,7 @@ def _check_overlap(card: Card, replicas: list[ModelSettings]) -> None:
                 f"gpus: it would run on GPU {card.id} with models.{stranger.name}. Give it other GPUs, or "
                 f"give both the same `share` to take turns, or give each its engine.{_MEMORY}",
             )
-        part = _number(model, _MEMORY, float, 0) * replicas.count(model)
+        part = _number(model, _MEMORY, float, 0.0) * replicas.count(model)
         parts[_party(model)] = max(part, parts.get(_party(model), 0))
     if (total := round(sum(parts.values()), 6)) > 1:
         names = " and ".join(dict.fromkeys(model.name for model in replicas))
