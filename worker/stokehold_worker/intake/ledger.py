@@ -1,6 +1,7 @@
 """What this worker holds, and what it has yet to tell Redis. It outlives any one connection."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -19,6 +20,9 @@ logger = logging.getLogger(__name__)
 ALREADY_ENDED = Outcome("the job was cancelled", "cancelled")
 
 _OUTCOMES_PER_CALL = 256
+# Redis pays for each append, hardly for its length. So the more streams a worker has, the longer it
+# gathers their deltas. A stream's first and last never wait.
+_GATHER_SECONDS_PER_STREAM, _MAX_GATHER_SECONDS = 0.0004, 0.1
 
 
 class Ledger:
@@ -37,6 +41,7 @@ class Ledger:
         self._follow = follow
         self._load = {False: 0, True: 0}  # requests in the engine: interactive, bulk
         self._streaming: dict[HeldTask, None] = {}
+        self._gather_until = 0.0
         self._finished: dict[HeldTask, tuple[Outcome, bool]] = {}  # with whether a canvas follows
         self._released: dict[str, float | None] = {}
 
@@ -95,8 +100,8 @@ class Ledger:
     def flush(self, lease: Lease) -> None:
         """Store all that is new. If Redis fails, nothing is forgotten, and the next flush repeats it."""
         self.collect()
-        if self._streaming:
-            self._flush_streams(lease)
+        if self._streaming and (due := self._streams_due()):
+            self._flush_streams(lease, due)
         while self._finished:
             self._flush_outcomes(lease)
         if self._released:
@@ -124,14 +129,20 @@ class Ledger:
             if self.tasks.get(task.id) is task:
                 self._finished[task] = (ALREADY_ENDED, False)
 
-    def _flush_streams(self, lease: Lease) -> None:
-        pieces = [(t.id, t.streamed_bytes, t.streamed_deltas, b"".join(t.unsent)) for t in self._streaming]
+    def _streams_due(self) -> list[HeldTask]:
+        if (now := time.monotonic()) < self._gather_until:
+            return [task for task in self._streaming if not (task.streamed_deltas and task.running)]
+        self._gather_until = now + min(_MAX_GATHER_SECONDS, len(self._streaming) * _GATHER_SECONDS_PER_STREAM)
+        return list(self._streaming)
+
+    def _flush_streams(self, lease: Lease, tasks: list[HeldTask]) -> None:
+        pieces = [(t.id, t.streamed_bytes, t.streamed_deltas, b"".join(t.unsent)) for t in tasks]
         broken = lease.append(pieces)
-        for task, (*_, sent) in zip(self._streaming, pieces, strict=True):
+        for task, (*_, sent) in zip(tasks, pieces, strict=True):
             task.streamed_bytes += len(sent)
             task.streamed_deltas += len(task.unsent)
             task.unsent.clear()
-        self._streaming.clear()
+            del self._streaming[task]
         for job_id in broken:
             self.release(job_id)
 
