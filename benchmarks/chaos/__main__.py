@@ -52,7 +52,7 @@ def _describe(evidence: Evidence, report: Report) -> None:
     report.add("jobs", len(jobs))
     report.add("jobs streamed", sum(bool(job.streams) for job in jobs))
     report.add("jobs that follow others in a chain or chord", sum(bool(job.follows) for job in jobs))
-    report.add("submits refused while Redis was away", evidence.refusals)
+    report.add("calls refused while Redis was away", evidence.refusals)
     report.add("faults", len(evidence.faults))
     report.add("faults by kind", dict(sorted(Counter(fault.kind for fault in evidence.faults).items())))
     report.add("outcomes", dict(Counter(map(_ending, jobs)).most_common()))

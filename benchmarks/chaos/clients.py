@@ -86,8 +86,12 @@ class App:
 
     async def _cancel(self, job: Job) -> None:
         job.cancel = "unanswered"
-        with suppress(Unavailable):
-            job.cancel = "won" if await self._client.job(job.id).cancel() else "lost"
+        cancel = self._client.job(job.id).cancel
+        try:
+            job.cancel = "won" if await cancel() else "lost"
+        except Unavailable:  # it may have won all the same
+            if await self._until_answered(cancel):
+                job.cancel = "won"
 
     async def _until_answered(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:

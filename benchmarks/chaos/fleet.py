@@ -62,9 +62,11 @@ class Fleet:
     def workers(self) -> dict[str, tuple[psutil.Process, psutil.Process]]:
         """Each one's host and process, by name. Notes every descendant too, to find any that is orphaned."""
         workers, hosts = {}, {host.pid: host for host in self.hosts.values()}
-        for process in psutil.Process().children(recursive=True):
+        ours = {process.pid for process in self._started}
+        for process in psutil.Process().children(recursive=True):  # parents come first
             with suppress(psutil.Error, IndexError):
-                if self.redis.process.pid not in (process.pid, process.ppid()):
+                if ours & {process.pid, process.ppid()}:
+                    ours.add(process.pid)
                     self._ever_seen.add(process)
                 if host := hosts.get(process.pid if self.mode == "stock" else process.ppid()):
                     workers[process.cmdline()[-1]] = (host, process)
