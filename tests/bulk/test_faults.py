@@ -145,8 +145,8 @@ def test_a_run_outlasts_trouble_in_redis(
             eventually(lambda: "Redis" in seen[-1].waiting)
             redis_server.start()
         else:
-            redis.config_set("maxmemory", 2**26)
-            redis.set("ballast", bytes(int(2**26 * 0.8) - 2**20))
+            redis.config_set("maxmemory", 128 * 2**20)
+            redis.setrange("ballast", 104 * 2**20, "x")  # over the share that new jobs may take
         supervise(m=fake_model())
         if fault == "fill":
             eventually(lambda: "memory limit" in (seen[-1].waiting or ""))

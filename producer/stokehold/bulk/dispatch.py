@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from stokehold.bulk.interrupts import shield
 from stokehold.listener import Mailbox
 from stokehold.session import Session
 from stokehold_core.errors import QueueFull, StokeholdError, Unavailable, UnknownJob, UnknownModel
@@ -32,7 +33,7 @@ class Dispatcher:
             submit.add_done_callback(self._submitting.discard)
             try:
                 # Shielded, so that `close` learns the id of a job that is on its way.
-                job_id = (await asyncio.shield(submit)).job_id
+                job_id = (await shield(submit)).job_id
             except (QueueFull, Unavailable, UnknownModel) as error:
                 self.obstacle = str(error)
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -57,7 +58,7 @@ class Dispatcher:
         job_ids, self._read = self._read, []
         if job_ids:
             with suppress(StokeholdError):
-                await asyncio.shield(self._session.store.forget(job_ids))
+                await shield(self._session.store.forget(job_ids))
             for job_id in job_ids:
                 del self._out[job_id]
 

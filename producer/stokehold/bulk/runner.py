@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import time
-from asyncio import shield
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +18,7 @@ from stokehold.bulk.checkpoint import Origin
 from stokehold.bulk.cutting import cut_into_tasks
 from stokehold.bulk.dispatch import Dispatcher
 from stokehold.bulk.inputs import Input
+from stokehold.bulk.interrupts import shield
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.output import Output
 from stokehold.bulk.places import Place
@@ -166,9 +166,7 @@ class _Run:
             await self._dispatcher.free_read()
             await self._narrow(rows, error)
             return
-        written = self._on_writer(self._write, rows, result)
-        await self._dispatcher.free_read()
-        await written
+        await asyncio.gather(self._on_writer(self._write, rows, result), self._dispatcher.free_read())
         self._note_failures(
             [failure.message for failure in result.errors.values()], len(result.prompt_tokens)
         )
