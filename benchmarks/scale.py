@@ -109,7 +109,7 @@ async def at_depth(depth: int, sample: int, fsync: str, report: Report) -> None:
         add("one submit, median ms", await _median_ms(lambda: fleet.submit(tenant="heavy")))
         add("the last job's status, median ms", await _median_ms((await fleet.submit(tenant="heavy")).status))
         add("the fleet's status, median ms", await _median_ms(fleet.store.survey))
-        with fleet.start_worker():
+        with fleet.start_worker().wait_until_ready():
             done, cpu = await fleet.succeeded(1), await fleet.cpu()
             first = await (await fleet.submit(tenant="newcomer")).result()
             add("another tenant's first job waits, ms", 1e3 * first.queue_seconds)

@@ -20,6 +20,7 @@ from stokehold_core.store import Store
 Blow = Callable[[], Awaitable[None]]
 
 _CANCELS_AT_ONCE = 25
+_QUICK = ("cut connections", "cancels", "SIGSTOP of a worker")  # they restart nothing, so come twice
 _GENTLE = ("SIGTERM", "Redis", "cut", "cancel")  # these blame no job
 
 
@@ -53,10 +54,12 @@ class Saboteur:
             }
 
     def schedule(self, count: int) -> list[str]:
-        """Every kind once, in a drawn order, and so on."""
+        """Every kind once, in a drawn order, and so on. A killer is rarer, as each is several deaths."""
         kinds: list[str] = []
-        while len(kinds) < count:
-            kinds += self._draw.sample(list(self._blows), len(self._blows))
+        for round in range(count):
+            deck = [kind for kind in self._blows if kind != "killer job" or round % 3 == 0]
+            deck += [kind for kind in _QUICK if kind in deck and round > 0]
+            kinds += self._draw.sample(deck, len(deck))
         return kinds[:count]
 
     async def strike(self, kind: str) -> None:
