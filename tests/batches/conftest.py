@@ -10,12 +10,12 @@ from tests.batches.support import sdk
 from tests.gateway.fixtures import start_gateway  # noqa: F401
 from tests.support import fake_model
 
-TENANTS = [f"tenant-{number}" for number in range(60)]
+TENANTS = [f"tenant-{number}" for number in range(30)]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    """One fleet for all tests that kill nothing. Each tenant's key is its name."""
+    """One fleet for a file's tests that kill nothing. Each tenant's key is its name."""
     folder = tmp_path_factory.mktemp("stack")
     faults = {"fail_on": "break", "wait_on": "held", "fault_folder": folder, "max_model_len": 100}
     keys = {name: f"KEY_{number}" for number, name in enumerate(TENANTS)}

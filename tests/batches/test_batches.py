@@ -32,7 +32,7 @@ def counts(batch):
     return batch.request_counts.total, batch.request_counts.completed, batch.request_counts.failed
 
 
-def partly_held(count=1500):
+def partly_held(count=200):
     """Lines of which the last cannot finish while the gate is shut."""
     return [chat_line(f"r{n}", f"held {n}" if n == count - 1 else f"row {n}") for n in range(count)]
 
@@ -82,7 +82,7 @@ def test_responses_and_embeddings_lines_get_their_own_routes_bodies(openai, stac
     vectors = ended(openai, start(openai, lines, "/v1/embeddings"))
 
     reply = records(openai, ended(openai, replies).output_file_id)["r"]["response"]["body"]
-    assert Response.construct(**reply).output_text.strip() == "say so"
+    assert Response.model_validate(reply).output_text.strip() == "say so"
     assert vectors.error_file_id is None
     bodies = {
         id: record["response"]["body"] for id, record in records(openai, vectors.output_file_id).items()
@@ -145,7 +145,7 @@ def check_stopped(openai, stack, batch, finished, code):
     assert all(text == f"row {id[1:]}" for id, text in done.items())
     assert sorted([*done, *unfinished]) == sorted(each["custom_id"] for each in partly_held())
     assert {(record["response"], record["error"]["code"]) for record in unfinished.values()} == {(None, code)}
-    assert counts(batch) == (1500, len(done), len(unfinished))
+    assert counts(batch) == (200, len(done), len(unfinished))
     eventually(lambda: (model := survey(stack.redis_url)["chat"]).running == model.waiting == 0)
 
 

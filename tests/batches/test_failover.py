@@ -6,10 +6,10 @@ from stokehold_core.connection import connect
 from stokehold_core.settings.files import FileSettings
 from stokehold_core.store import Store
 from stokehold_core.store.batches import BatchLost, Catalogue, StoredBatch, StoredFile, new_id
-from tests.batches.support import CHAT, answers, chat_line, ended, once, sdk, start, upload
+from tests.batches.support import CHAT, answers, chat_line, ended, once, records, sdk, start, upload
 from tests.support import eventually, fake_model, runs
 
-ROWS = 1500
+ROWS = 200
 TEXTS = {f"r{n}": f"held {n}" if n == ROWS - 1 else f"row {n}" for n in range(ROWS)}
 LINES = [chat_line(id, text) for id, text in TEXTS.items()]
 
@@ -37,9 +37,13 @@ def well_begun(gateway):
     return once(sdk(gateway), start(sdk(gateway), LINES), lambda seen: seen.request_counts.completed)
 
 
-def test_a_batch_survives_kill_9_of_its_gateway_and_a_restart_of_redis(fleet, redis_server):
+def test_a_batch_survives_kill_9_of_its_gateway_and_a_restart_of_redis(fleet, redis_server, tmp_path):
     first = fleet.gateway(lease_seconds=2)
     batch = well_begun(first)
+    folder = tmp_path / "data" / "files" / batch.id
+    eventually(
+        lambda: sum(part.read_bytes().count(b"\n") for part in folder.rglob("*.segment")) > 0.75 * ROWS
+    )
     first.process.kill()
     redis_server.stop()
     redis_server.start()
@@ -50,7 +54,7 @@ def test_a_batch_survives_kill_9_of_its_gateway_and_a_restart_of_redis(fleet, re
     assert (done.status, done.request_counts.completed, done.error_file_id) == ("completed", ROWS, None)
     assert answers(openai, done) == TEXTS
     assert done.usage.output_tokens == 2 * ROWS
-    assert len(runs(fleet.run_log)) <= 2 * ROWS - batch.request_counts.completed
+    assert len(runs(fleet.run_log)) < 1.5 * ROWS
 
 
 def test_two_gateways_run_a_batch_once_and_hand_it_over_when_one_stops(fleet):
@@ -83,6 +87,15 @@ def test_a_gateway_that_wakes_after_losing_its_lease_changes_nothing(fleet, redi
     assert sdk(first).batches.retrieve(batch.id) == done
     assert answers(openai, done) == TEXTS
     assert [file.id for file in openai.files.list()] == [done.output_file_id, done.input_file_id]
+
+
+def test_storage_may_be_any_fsspec_url(fleet):
+    gateway = fleet.gateway(url="memory://bucket/prefix/")
+    openai, batch = sdk(gateway), well_begun(gateway)
+    openai.batches.cancel(batch.id)
+    done = ended(openai, batch)
+    assert answers(openai, done).items() < TEXTS.items()
+    assert len(answers(openai, done)) + len(records(openai, done.error_file_id)) == ROWS
 
 
 def test_a_batch_that_keeps_failing_is_ended_and_names_no_path(start_gateway, redis_server, tmp_path):

@@ -157,14 +157,17 @@ def test_retention_leaves_nothing_in_redis_or_storage(start_gateway, redis_serve
         long_ago.setattr(time, "time_ns", lambda: 10**18)
         (folder / f"{new_id('file-')}.jsonl").write_text("its record went when Redis was wiped")
     (folder / "notes.txt").write_text("the operator's own")
-    files = {"url": str(folder), "retention_days": 4 / 86_400}
+    files = {"url": str(folder), "retention_days": 0.5}
     openai = sdk(start_gateway(chat=fake_model(), tables={"files": files}))
 
     batch = once(openai, start(openai, [chat_line("a", "hi")]), lambda seen: seen.status == "in_progress")
     openai.batches.cancel(batch.id)
     assert ended(openai, batch).error_file_id
-    eventually(lambda: stored(folder) == {"notes.txt"})
     with connect(redis_server.url) as redis:
+        due = dict(redis.zrange("stokehold:retention", 0, -1, withscores=True))
+        assert [round((at - batch.created_at) / 3600) for at in due.values()] == [12] * 3
+        redis.zadd("stokehold:retention", dict.fromkeys(due, 0))  # those hours pass
+        eventually(lambda: stored(folder) == {"notes.txt"})
         patterns = ("file*", "batch*", "holdings*", "retention", "open-batches")
         eventually(lambda: not any(redis.keys(f"stokehold:{pattern}") for pattern in patterns))
     assert (openai.files.list().data, openai.batches.list().data) == ([], [])

@@ -1,3 +1,5 @@
+import re
+
 import httpx
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
@@ -49,7 +51,7 @@ def test_it_shows_the_fleet_as_it_changes_and_users_text_stays_text(page, stack,
     expect(row(page, "usage", MARKUP).locator("td")).to_have_text([MARKUP, "chat", "3", "3"])
     expect(row(page, "workers", "CPU")).to_contain_text("ready")
     expect(page.locator("#models article")).to_contain_text("1 of 1 ready")
-    expect(page.locator(".tokens_per_second figcaption")).not_to_contain_text("peak 0")
+    expect(page.locator(".tokens_per_second figcaption")).to_contain_text(re.compile("peak .*[1-9]"))
 
     assert page.locator("main img, td b, td i").count() == 0
     assert page.title() == "Stokehold fleet"

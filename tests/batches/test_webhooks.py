@@ -89,9 +89,9 @@ def allow(redis_server):
             await upkeep.register(store, fleet)
         return fleet
 
-    def allow(*receivers, model=None, **settings):
+    def allow(*receivers, **settings):
         webhooks = {"allow": [receiver.url for receiver in receivers]} | settings
-        return blocking(register(Fleet(models={"chat": model or fake_model()}, webhooks=webhooks)))
+        return blocking(register(Fleet(models={"chat": fake_model()}, webhooks=webhooks)))
 
     return allow
 
@@ -188,12 +188,14 @@ def test_a_sender_that_ends_mid_try_and_a_redis_restart_lose_nothing(
 ):
     receiver = receive()
     receiver.answering.clear()
-    fleet = allow(receiver, model=fake_model(result_seconds=4), timeout_seconds=1)
+    fleet = allow(receiver, timeout_seconds=1)
     with sender(fleet):
         job_id = ended_job(client, receiver.url)
         eventually(lambda: receiver.calls)
     receiver.answering.set()
     receiver.calls.clear()
+    with connect(redis_server.url) as redis:  # its result expires meanwhile
+        assert redis.delete(f"stokehold:job:{job_id}", f"celery-task-meta-{job_id}") == 2
     with sender(fleet):
         redis_server.stop()
         redis_server.start()

@@ -23,7 +23,7 @@ _POLL_SECONDS = 1
 _RENEW_SECONDS = 0.3  # also how soon a cancel or progress is seen; well under the shortest lease
 _WRITE_SECONDS = 86_400  # until the files of a runner that was killed while writing them are swept
 # In one gateway process. Each running batch holds a window of rows in memory.
-_MAX_RUNNING, _MAX_RUNNING_PER_TENANT, _MAX_STOPPING = 32, 8, 8
+_MAX_RUNNING, _MAX_PER_TENANT, _MAX_STOPPING = 32, 8, 8
 _MAX_SETBACKS = 10
 
 
@@ -42,9 +42,7 @@ async def run_batches(session: Session, library: Library) -> None:
             with suppress(Unavailable):
                 while lease := await library.catalogue.claim(
                     own=tenants,
-                    full=[
-                        name for name, n in Counter(tenants.values()).items() if n >= _MAX_RUNNING_PER_TENANT
-                    ],
+                    full=[name for name, n in Counter(tenants.values()).items() if n >= _MAX_PER_TENANT],
                     room=len(tenants) < _MAX_RUNNING,
                     room_to_stop=len(tenants) < _MAX_RUNNING + _MAX_STOPPING,
                 ):
@@ -76,9 +74,8 @@ class BatchRun:
                 work.cancel()
                 renewing.cancel()
                 await asyncio.gather(work, renewing, return_exceptions=True)
-            await self._lease.close(
-                ending, self._fields, self._files, self._library.settings.retention_seconds
-            )
+            retention = self._library.settings.retention_seconds
+            await self._lease.close(ending, self._fields, self._files, retention)
             with suppress(OSError):  # else its rows go when its record does
                 await asyncio.to_thread(self._storage.remove, self._batch.id)
         except BatchLost:
