@@ -81,7 +81,7 @@ def run(
             chat=chat,
             system=system,
             keep=",".join(keep or ()),
-            params=params,
+            params=(params, fields_of(param)),
             format=format,
             encoding=encoding,
             limit=limit,
@@ -92,7 +92,6 @@ def run(
             retry_failed=retry_failed,
             overwrite=overwrite,
             tenant=tenant,
-            **fields_of(param),
         )
     if as_json:
         show_json(summary.model_dump(exclude={"total", "waiting"}))

@@ -69,7 +69,8 @@ class RunOptions(Strict):
             raise InvalidRequest(unknown("option", name, [*cls.model_fields, *names]))
         if own.get("task") in get_args(PoolTask) and own["task"] != "embed":  # as `Client.pool` spells it
             own |= {"task": "pool", "pool_task": own["task"]}
-        return validated(cls, own | {"params": (own.get("params"), fields)})
+        routes = own["params"] if isinstance(own.get("params"), tuple) else (own.get("params"),)
+        return validated(cls, own | {"params": (*routes, fields)})
 
     @field_validator("encoding")
     @classmethod

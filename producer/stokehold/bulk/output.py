@@ -49,7 +49,8 @@ class Output:
                     if child.name.endswith(".draft"):
                         child.remove()
             if options.overwrite or not self._resume(sink, origin, options.retry_failed):
-                sink.clear()
+                if not self.leased:  # a stale runner must never remove its successor's rows
+                    sink.clear()
                 self._restore(sink)
             self.checkpoint.save(origin)
             sink.begin()
