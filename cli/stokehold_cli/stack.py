@@ -119,6 +119,8 @@ class Stack:
 
     def _directory(self) -> str:
         places = {server.name: server.url for server in self._servers}
+        if "gateway" in places:
+            places["fleet page"] = f"{places['gateway']}/fleet"
         places["redis"] = f"{without_login(self._url)} (the whole URL is in {self._folder / URL_FILE})"
         places["try"] = "stokehold status" + (
             "" if self._folder == data_dir() else f" --data-dir {self._folder}"
