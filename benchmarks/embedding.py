@@ -29,7 +29,8 @@ from numpy.typing import NDArray
 from benchmarks.common import Report
 from benchmarks.embedding_contenders import FLEET_MODEL, Fleet, SentenceTransformers, Vllm
 from benchmarks.embedding_data import SHARED_ROWS, Corpus, prepare_model
-from benchmarks.embedding_watch import Failed, Remote, Watch, first_gpu
+from benchmarks.embedding_watch import Watch, first_gpu
+from benchmarks.remote import Failed, Remote
 from stokehold import Client
 from stokehold_core.results import Result
 

@@ -1,17 +1,17 @@
 """Throughput and idle latency: the fleet against bare `AsyncLLM`, `vllm serve` and the usual Celery recipe.
 
-Each contender gets the same requests and engine arguments, and the whole device, one after another.
+Each contender gets the same requests and engine arguments, and is timed while the others are idle.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -21,9 +21,10 @@ from benchmarks.common import Report, running_fleet
 from benchmarks.gateway_load import chat_tokens, completion_tokens, first_token_seconds
 from benchmarks.gateway_servers import running_gateway, running_vllm_serve
 from benchmarks.generation_contenders import Plan
-from stokehold.local import LocalSupervisor
+from benchmarks.remote import Remote
 
 NAME = "model"
+PATIENCE_SECONDS = 600
 
 # A figure of ours, and the baseline that it is set against.
 RATIOS = [
@@ -39,39 +40,70 @@ DIFFERENCES = [
 ]
 
 
+class Contender(NamedTuple):
+    wait_until_ready: Callable[[], object]
+    measure: Callable[[], None]
+
+
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.report = options, Report(options.output)
         self.model, self.engine = options.model, options.engine
+
+    @cached_property
+    def plan(self) -> Plan:
+        options = self.options
         load = chat_work(self.model, options.requests, 1, options.longest)
-        self.plan = Plan(
+        return Plan(
             warm_up=chat_work(self.model, options.requests // 4, 0, longest=24),
             load=load,
             recipe=load[: options.recipe_requests],
             idle=chat_work(self.model, options.idle_requests, 2, longest=24),
         )
-        self.chats = chat_work(self.model, options.chats, 3, options.longest)
 
-    def bare(self) -> None:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            self._add("bare", process.submit(contenders.bare, self.model, self.engine, self.plan).result())
+    @contextmanager
+    def bare(self) -> Iterator[Contender]:
+        remote = Remote(contenders.Bare, self.model, self.engine)
 
-    def serve(self) -> None:
-        with running_vllm_serve(self.model, self.engine, name=NAME) as server:
+        def measure() -> None:
+            self._add("bare", remote.send("measure", self.plan).wait(PATIENCE_SECONDS))
+
+        try:
+            yield Contender(lambda: remote.wait(PATIENCE_SECONDS), measure)
+        finally:
+            remote.kill()
+
+    @contextmanager
+    def serve(self) -> Iterator[Contender]:
+        def measure() -> None:
             completion_tokens(server.url, NAME, self.plan.warm_up)
             self.report.add("serve tokens/s", completion_tokens(server.url, NAME, self.plan.load).per_second)
-            self._chat_over_http("serve", server.url)
+            if self.options.chats:
+                self._chat_over_http("serve", server.url)
 
-    def fleet(self) -> None:
-        with running_fleet({NAME: {"model": self.model, "engine": self.engine}}) as fleet:
-            self.on_fleet(fleet)
+        with running_vllm_serve(self.model, self.engine, name=NAME, wait=False) as server:
+            yield Contender(server.wait_until_ready, measure)
 
-    def on_fleet(self, fleet: LocalSupervisor) -> None:
-        with self._cpu_profile():
-            self._add("fleet", contenders.through_fleet(fleet.redis_url, NAME, self.plan))
-        if self.chats:
-            with running_gateway(fleet) as gateway, self._cpu_profile("gateway"):
-                self._chat_over_http("gateway", gateway.url)
+    @contextmanager
+    def fleet(self) -> Iterator[Contender]:
+        def measure() -> None:
+            with self._cpu_profile("fleet"):
+                self._add("fleet", contenders.through_fleet(fleet.redis_url, NAME, self.plan))
+            if self.options.chats:
+                with running_gateway(fleet) as gateway, self._cpu_profile("gateway"):
+                    self._chat_over_http("gateway", gateway.url)
+
+        with running_fleet({NAME: {"model": self.model, "engine": self.engine}}, wait=False) as fleet:
+            yield Contender(fleet.wait_until_ready, measure)
+
+    def run(self, names: Sequence[str]) -> None:
+        """Load these contenders at once, then time them one after another."""
+        with ExitStack() as running:
+            loading = [running.enter_context(getattr(self, name)()) for name in names]
+            for contender in loading:
+                contender.wait_until_ready()
+            for contender in loading:
+                contender.measure()
 
     def compare(self) -> None:
         figures = self.report.figures
@@ -83,20 +115,19 @@ class Benchmark:
                 self.report.add(f"{ours} - {theirs}", figures[ours] - figures[theirs])
 
     def _chat_over_http(self, server: str, url: str) -> None:
-        if self.chats:
-            chat_tokens(url, NAME, self.plan.warm_up[:64])
-            first_token = first_token_seconds(url, NAME, [prompt for prompt, _ in self.plan.idle[:60]])
-            rate = chat_tokens(url, NAME, self.chats)
-            self._add(
-                server, {"chat first token ms": first_token * 1e3, "streamed chat tokens/s": rate.per_second}
-            )
+        chat_tokens(url, NAME, self.plan.warm_up[:64])
+        first_token = first_token_seconds(url, NAME, [prompt for prompt, _ in self.plan.idle[:60]])
+        rate = chat_tokens(url, NAME, chat_work(self.model, self.options.chats, 3, self.options.longest))
+        self._add(
+            server, {"chat first token ms": first_token * 1e3, "streamed chat tokens/s": rate.per_second}
+        )
 
     def _add(self, contender: str, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             self.report.add(f"{contender} {name}", value)
 
     @contextmanager
-    def _cpu_profile(self, contender: str = "fleet") -> Iterator[None]:
+    def _cpu_profile(self, contender: str) -> Iterator[None]:
         """The cores that each process keeps busy. One that nears 1 may be the limit."""
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         before, started = [sum(process.cpu_times()[:2]) for process in processes], time.perf_counter()
@@ -116,6 +147,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", required=True, help="a model id or folder")
     add("--engine", type=json.loads, default={}, help="engine arguments for all, as JSON")
     add("--only", nargs="+", choices=["bare", "serve", "fleet"], default=["bare", "serve", "fleet"])
+    add("--together", action="store_true", help="load all at once, if `engine` leaves room on the card")
     add("--requests", type=int, default=2048)
     add("--recipe-requests", type=int, default=192, help="the first so many; the recipe is too slow for all")
     add("--idle-requests", type=int, default=300)
@@ -128,8 +160,9 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     os.environ.setdefault("VLLM_PLUGINS", "")
     benchmark = Benchmark(parse_arguments())
-    for contender in benchmark.options.only:
-        getattr(benchmark, contender)()
+    names = benchmark.options.only
+    for group in [names] if benchmark.options.together else [[name] for name in names]:
+        benchmark.run(group)
     benchmark.compare()
 
 

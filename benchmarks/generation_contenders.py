@@ -64,19 +64,22 @@ async def _measure(ask: Ask, plan: Plan) -> dict[str, float]:
     return figures | {"tokens/s": await throughput(ask, plan.load)}
 
 
-def bare(model: str, engine: dict[str, Any], plan: Plan) -> dict[str, float]:
+class Bare:
     """`AsyncLLM` with everything in flight, then fed as the usual recipe feeds it. Needs its own process."""
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    from vllm import AsyncEngineArgs, SamplingParams
-    from vllm.sampling_params import RequestOutputKind
-    from vllm.v1.engine.async_llm import AsyncLLM
 
-    async def measure() -> dict[str, float]:
-        llm, ids = (
-            AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **engine)),
-            map(str, itertools.count()),
-        )
+    def __init__(self, model: str, engine: dict[str, Any]) -> None:
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **engine))
         gc.set_threshold(50_000)  # as the fleet's worker does
+
+    def measure(self, plan: Plan) -> dict[str, float]:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        llm, ids = self._llm, map(str, itertools.count())
 
         async def ask(prompt: str, length: int, streams: bool) -> tuple[int, float]:
             kind = RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY
@@ -86,16 +89,14 @@ def bare(model: str, engine: dict[str, Any], plan: Plan) -> dict[str, float]:
                 tokens += len(output.outputs[0].token_ids)
             return tokens, first
 
-        try:
+        async def measure() -> dict[str, float]:
             figures = await _measure(ask, plan)
             if plan.recipe:
                 await llm.reset_prefix_cache()
                 figures["recipe tokens/s"] = await throughput(ask, plan.recipe, RECIPE_DRAIN)
             return figures
-        finally:
-            llm.shutdown()
 
-    return uvloop.run(measure())
+        return uvloop.run(measure())
 
 
 def through_fleet(redis_url: str, name: str, plan: Plan) -> dict[str, float]:
