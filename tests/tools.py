@@ -8,7 +8,7 @@ import pytest
 
 def tool(*names):
     """The path of the first of these programs that is installed."""
-    for name in names:
-        if path := shutil.which(name):
-            return path
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{names[0]} is not on the PATH")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if not path:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{names[0]} is not on the PATH")
+    return path

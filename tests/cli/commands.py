@@ -31,7 +31,10 @@ class Running:
 
     def __exit__(self, *_):
         self.process.terminate()
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self.process.kill()
 
     def output(self):
         return self.log.read_text()

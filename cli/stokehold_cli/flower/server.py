@@ -3,10 +3,11 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from flower import command
 from flower.app import Flower
@@ -28,8 +29,8 @@ _MAX_TASKS = 20_000  # each event costs Flower time in proportion to this
 _FORGET_WORKER_SECONDS = 600  # each start of a supervisor brings new names
 
 
-def serve(redis_url: str, host: str, port: int) -> None:
-    """Until SIGTERM or Ctrl-C."""
+def serve(redis_url: str, host: str, port: int) -> NoReturn:
+    """Until SIGTERM or Ctrl-C, which end the process."""
     options.max_tasks, options.purge_offline_workers = _MAX_TASKS, _FORGET_WORKER_SECONDS
     command.apply_env_options()
     options.address, options.port = host, port
@@ -37,7 +38,9 @@ def serve(redis_url: str, host: str, port: int) -> None:
         raise InvalidRequest(f"on {host}, Flower needs a login: set FLOWER_BASIC_AUTH=USER:PASSWORD")
     command.extract_settings()
     logging.getLogger("tornado.access").setLevel(logging.ERROR)
-    asyncio.run(_serve(redis_url))
+    asyncio.new_event_loop().run_until_complete(_serve(redis_url))
+    # Flower has nothing to save, and Python would wait for threads that kombu keeps retrying a lost Redis.
+    os._exit(0)
 
 
 async def _serve(redis_url: str) -> None:
@@ -59,7 +62,7 @@ async def _serve(redis_url: str) -> None:
 
 def _flower(redis_url: str, store: Store) -> Any:
     app, loop = make_app(redis_url), IOLoop.current()
-    app.conf.broker_connection_max_retries = 0  # Flower tries again by itself, and a stuck thread blocks exit
+    app.conf.broker_connection_max_retries = 0  # Flower tries again by itself
     events = FleetEvents(
         app, loop, max_tasks_in_memory=options.max_tasks, max_workers_in_memory=options.max_workers
     )

@@ -1,5 +1,6 @@
 """What Flower remembers. Prompts and answers are dropped on the way in, so no page or API can show them."""
 
+import logging
 import threading
 import time
 from collections import defaultdict
@@ -10,6 +11,8 @@ from flower.events import Events, EventsState
 from flower.inspector import Inspector
 
 from stokehold_core.store import Store
+
+logger = logging.getLogger(__name__)
 
 _NO_WORKER = "queue@stokehold"  # the store's name for itself, in the event of a job that no worker holds
 _CONTENT = ("args", "kwargs", "result", "traceback")
@@ -97,6 +100,16 @@ class FleetEvents(Events):  # type: ignore[misc]
         super().__init__(app, io_loop, enable_events=False, **limits)
         self.state = FleetState(**limits)
         self._room = threading.Semaphore(_MAX_UNREAD_EVENTS)
+
+    def run(self) -> None:
+        """Flower's own pauses double without limit, so it would stay deaf long after an outage."""
+        while True:
+            try:
+                with self.capp.connection() as connection:
+                    self.capp.events.Receiver(connection, {"*": self.on_event}).capture(wakeup=True)
+            except Exception as error:
+                logger.warning("no events are heard (%s); trying again", error)
+            time.sleep(1)
 
     def on_event(self, event: dict[str, Any]) -> None:
         """A fleet can outrun Flower. Then Redis drops this subscriber, and memory stays bounded."""
