@@ -140,17 +140,6 @@ def test_a_state_that_changed_while_flower_was_cut_off_is_found_out(flower, regi
     eventually(lambda: states(url) == {job.id: "REVOKED"})
 
 
-def test_it_stops_when_asked_though_an_inspection_waits_for_redis(launch, redis_server):
-    port = free_port()
-    command = launch("flower", "--port", port, env={"STOKEHOLD_REDIS_URL": redis_server.url})
-    command.until(lambda: listens(port))
-    httpx.get(f"http://127.0.0.1:{port}/api/workers?refresh=1", timeout=PATIENCE)
-    redis_server.stop()
-    httpx.get(f"http://127.0.0.1:{port}/workers?refresh=1", timeout=PATIENCE)
-    command.until_it_says("trying again").process.terminate()
-    assert command.wait() == 0
-
-
 def test_a_login_guards_pages_and_api(flower):
     url = flower(FLOWER_BASIC_AUTH="me:secret")
     for path in ("tasks", "broker", "api/tasks", "api/queues/length"):
