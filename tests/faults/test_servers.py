@@ -12,7 +12,7 @@ from stokehold import Client, Unavailable, generate_signature
 from stokehold_core.celery_app import make_app
 from stokehold_core.connection import connect
 from stokehold_core.embedded import EmbeddedRedis, find_server, free_port
-from tests.faults.helpers import answer, in_session, read, restarts, running_on, words
+from tests.faults.helpers import answer, closing_app, in_session, read, restarts, running_on, words
 from tests.faults.relay import Relay
 from tests.support import PATIENCE, eventually, runs
 
@@ -22,7 +22,7 @@ ACL_RULES = "~stokehold* ~celery-task* ~_kombu* ~*celery.pidbox* &* +@all -@dang
 
 def assert_serves(url):
     """A stream, a chord and Celery's remote control: each reaches Redis by connections of its own."""
-    with Client(url) as client, make_app(url) as app:
+    with Client(url) as client, closing_app(make_app(url)) as app:
         job = client.generate("chat", "one two", stream=True)
         assert read(job.stream(timeout=PATIENCE)) == (job.result().text, 0)
         *parts, body = (app.signature(dict(generate_signature("chat", text))) for text in ("a", "b", "sum"))
