@@ -20,6 +20,7 @@ from stokehold_core.connection import connect
 from stokehold_core.errors import Unavailable
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": '""', "maxmemory-policy": "noeviction"}
+_DURABLE["auto-aof-rewrite-min-size"] = "512mb"  # by default, a bulk run has it fork every second
 _SHUTDOWN_SECONDS = 3  # for a server that was told to stop to give up its port
 
 

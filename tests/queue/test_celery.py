@@ -40,6 +40,11 @@ def test_vectors_are_floats_unless_base64_is_asked_for(app):
     assert unpack_vectors(packed).tolist() == floats
 
 
+def test_a_large_result_reaches_a_caller_that_is_already_waiting(app):
+    sent = task(app, "embed", ["a"] * 2000).apply_async(countdown=0.5)
+    assert len(sent.get(PATIENCE)["vectors"]) == 2000
+
+
 def test_the_client_and_celery_read_the_same_result(app, warm):
     job = warm.generate("quick", "from the client")
     assert app.AsyncResult(job.id).get(PATIENCE)["text"] == job.result().text

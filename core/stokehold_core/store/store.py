@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, Literal, Self
 
 import orjson
+from pydantic_core import from_json
 
 from stokehold_core.connection import connect_async, text, translating
 from stokehold_core.errors import UnknownJob
@@ -156,7 +157,8 @@ def _snapshot(outcome: bytes | None, record: bytes, ended: int, stream: bytes) -
     if ended and outcome is None:
         return None
     deltas = orjson.loads(b"[%b]" % stream[:-1])
-    return Snapshot(orjson.loads(record), orjson.loads(outcome) if outcome else None, deltas)
+    # pydantic's parser is several times quicker than orjson on one long string, such as packed vectors.
+    return Snapshot(orjson.loads(record), from_json(outcome) if outcome else None, deltas)
 
 
 def _worker_entry(worker: WorkerStatus) -> dict[str, Any]:

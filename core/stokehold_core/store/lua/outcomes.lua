@@ -49,7 +49,10 @@ end
 
 local function store_outcome(id, job, state, outcome)
   call('SET', outcome_key(id), outcome, 'EX', job.ttl)
-  call('PUBLISH', outcome_key(id), outcome)
+  -- For Celery's `get()`. Even with nobody listening, publishing would copy a large outcome.
+  if #outcome <= INLINE_BYTES or call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 then
+    call('PUBLISH', outcome_key(id), outcome)
+  end
   close_record(id, job, state, outcome)
 end
 
