@@ -14,6 +14,7 @@ class Channel(kombu_redis.Channel):
     # kombu's record of unacknowledged messages is shared by the whole database. Ours are under leases,
     # and restoring by our timeout would run the user's own tasks twice.
     ack_emulation = False
+    keyprefix_fanout: str
 
     def _get_pool(self, asynchronous: bool = False) -> Any:
         pool = self.connection.client.transport_options["connect"]().connection_pool

@@ -33,7 +33,9 @@ _DEFAULTS = {
 }
 
 
-class _BlockingSentinelPool(redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingConnectionPool):
+class _BlockingSentinelPool(  # type: ignore[misc]
+    redis.asyncio.SentinelConnectionPool, redis.asyncio.BlockingConnectionPool
+):
     """Callers wait for a free connection, where Sentinel's own pool would refuse them."""
 
 
