@@ -86,7 +86,9 @@ def test_a_tool_is_called_whole_and_streamed_and_its_answer_goes_back(sdk):
     assert json.loads(call.function.arguments)["city"] in ("Paris", "Rome")
     with sdk.chat.completions.stream(**options) as stream:
         [streamed] = stream.get_final_completion().choices[0].message.tool_calls
-    assert (streamed.function.name, streamed.function.arguments) == ("weather", call.function.arguments)
+    assert streamed.function.name == call.function.name == "weather"
+    # vLLM writes a whole call's arguments anew, so their spacing differs.
+    assert json.loads(streamed.function.arguments) == json.loads(call.function.arguments)
     history = [*FRANCE, message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
     assert sdk.chat.completions.create(model="chat", messages=history, **GREEDY).usage.completion_tokens
 
