@@ -1,7 +1,6 @@
 """An app that uses Stokehold's client, and writes down all that it sees."""
 
 import asyncio
-import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -53,10 +52,9 @@ class App:
         job.ended_at = time.time()
         del self._open[job.id]
 
-    async def cancel_some(self, draw: random.Random, count: int) -> None:
-        while not (jobs := [job for job in self._open.values() if job.cancel is None and not job.is_killer]):
-            await asyncio.sleep(0.05)
-        await asyncio.gather(*map(self._cancel, draw.sample(jobs, min(count, len(jobs)))))
+    async def cancel_newest(self, count: int) -> None:
+        jobs = [job for job in self._open.values() if job.cancel is None and not job.is_killer]
+        await asyncio.gather(*map(self._cancel, jobs[-count:]))
 
     async def read_again(self) -> None:
         """As another process would, long after."""

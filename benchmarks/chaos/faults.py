@@ -162,8 +162,12 @@ class Saboteur:
         await self._app.place(Order("generate", f"{KILLER_PHRASE} {uuid.uuid4()}", 3, priority="high"))
 
     async def _cancel(self) -> None:
-        self._begin()
-        await self._app.cancel_some(self._draw, _CANCELS_AT_ONCE)
+        """With Redis up, or every job would end first, and with one of its own in case no other is open."""
+        async with self._redis():
+            own = asyncio.create_task(self._app.place(Order("stream", uuid.uuid4().hex, 20)))
+            await asyncio.sleep(0.5)
+            await self._app.cancel_newest(_CANCELS_AT_ONCE)
+        await own
 
     async def _gone(self, process: psutil.Process) -> None:
         while is_alive(process):
