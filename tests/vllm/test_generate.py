@@ -148,8 +148,9 @@ def test_structured_output_follows_its_schema(chat):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_tool_call_is_the_same_streamed_or_not(chat, choice):
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     # A model this small must be pushed to end its turn.
-    params = {"tools": [WEATHER], "tool_choice": choice, "temperature": 0, "logit_bias": {2: 100}}
+    params = {"tools": [strict], "tool_choice": choice, "temperature": 0, "logit_bias": {2: 100}}
     params |= {"max_tokens": 100}
     events, streamed = chat.stream(QUESTION, params)
     whole = chat.generate(QUESTION, params)
