@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-fake test-vllm lint format
 
 install: $(INSTALLED)
 
@@ -14,9 +14,15 @@ $(INSTALLED): pyproject.toml scripts/install.py
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-# A part of the tests: make test ARGS='-m "not vllm"'
+# Two halves side by side: one mostly computes, and the other mostly waits.
 test: $(INSTALLED)
-	$(BIN)/pytest -ra $(ARGS)
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-fake test-vllm
+
+test-fake: $(INSTALLED)
+	$(BIN)/pytest -q -ra -m "not vllm" $(ARGS)
+
+test-vllm: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -m vllm $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

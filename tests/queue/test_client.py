@@ -126,7 +126,9 @@ def test_queued_is_told_apart_from_unknown_and_expired(client, register, supervi
     job = client.generate("brief", "hi " * 2000, stream=True, max_tokens=2, idempotency_key="k", deadline=500)
     job.result(PATIENCE)
     redis = connect(client._link.url)
-    eventually(lambda: not redis.keys(f"*{job.id}*") + redis.keys("*once*") + redis.keys("stokehold:deadlines"))
+    eventually(
+        lambda: not redis.keys(f"*{job.id}*") + redis.keys("*once*") + redis.keys("stokehold:deadlines")
+    )
     with pytest.raises(UnknownJob):
         job.status()
 

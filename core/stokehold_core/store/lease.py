@@ -14,7 +14,6 @@ from stokehold_core.store.records import REVOKE_SECONDS, Blame, Claim, Harvest, 
 from stokehold_core.store.scripts import Scripts
 
 
-
 class LeaseLost(Exception):
     """The lease lapsed, and its jobs have gone back to the queue."""
 
