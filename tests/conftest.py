@@ -12,6 +12,7 @@ from stokehold_core import upkeep
 from stokehold_core.embedded import EmbeddedRedis
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
+from tests.support import plain_app
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,6 +35,12 @@ def redis_server(tmp_path):
 def client(redis_server):
     with Client(redis_server.url) as client:
         yield client
+
+
+@pytest.fixture
+def plain(redis_server):
+    with plain_app(redis_server.url) as app:
+        yield app
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Helpers that tests import. Fixtures are in conftest.py."""
 
 import time
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from celery import Celery
@@ -28,9 +29,19 @@ def fake_model(engine=None, **settings):
     } | settings
 
 
+@contextmanager
+def closing_app(app):
+    """Without this, a result that is collected after Redis has gone spends half a minute unsubscribing."""
+    with app:
+        try:
+            yield app
+        finally:
+            app.backend.result_consumer.subscribed_to.clear()
+
+
 def plain_app(redis_url):
-    """A Celery app that knows nothing of Stokehold."""
-    return Celery("plain", broker=redis_url, backend=redis_url, set_as_current=False)
+    """A Celery app that knows nothing of Stokehold, for a `with` block."""
+    return closing_app(Celery("plain", broker=redis_url, backend=redis_url, set_as_current=False))
 
 
 class Run(NamedTuple):

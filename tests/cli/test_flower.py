@@ -9,20 +9,20 @@ from stokehold import JobFailed
 from stokehold_core.connection import connect
 from stokehold_core.embedded import free_port
 from tests.cli.commands import listens
-from tests.support import PATIENCE, eventually, fake_model, plain_app
+from tests.support import PATIENCE, eventually, fake_model
 from tests.tools import tool
 
 SECRET = "classified"
 
 
 @pytest.fixture
-def flower(launch, redis_server):
+def flower(launch, redis_server, plain):
     """Starts Flower, and gives its URL once it hears events."""
 
     def start(**env):
         port = free_port()
         command = launch("flower", "--port", port, env={"STOKEHOLD_REDIS_URL": redis_server.url} | env)
-        with plain_app(redis_server.url).connection() as connection:
+        with plain.connection() as connection:
             redis = connection.default_channel.client
             command.until(lambda: listens(port) and redis.publish("/0.celeryev/none", "") > 0)
         return f"http://127.0.0.1:{port}"
@@ -44,14 +44,13 @@ def states(url):
 
 
 def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
-    flower, supervise, client, redis_server, page, tmp_path
+    flower, supervise, client, redis_server, plain, page, tmp_path
 ):
     url = flower()
     supervise(m=fake_model({"fail_on": "boom", "token_seconds": 0.01}, slots=1))
-    app = plain_app(redis_server.url)
-    app.conf.task_send_sent_event = True
-    plain = app.send_task("stokehold.generate", kwargs={"input": SECRET}, queue="stokehold.m")
-    assert plain.get(PATIENCE)["text"] == f" {SECRET}"
+    plain.conf.task_send_sent_event = True
+    sent = plain.send_task("stokehold.generate", kwargs={"input": SECRET}, queue="stokehold.m")
+    assert sent.get(PATIENCE)["text"] == f" {SECRET}"
     failed = client.generate("m", f"boom {SECRET}")
     with pytest.raises(JobFailed):
         failed.result(PATIENCE)
@@ -59,7 +58,7 @@ def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
     eventually(lambda: running.status().state == "running")
     queued, waiting, dropped = (client.generate("m", SECRET, tenant=name) for name in "abc")
     dropped.cancel()
-    expected = {plain.id: "SUCCESS", failed.id: "FAILURE", running.id: "STARTED", dropped.id: "REVOKED"}
+    expected = {sent.id: "SUCCESS", failed.id: "FAILURE", running.id: "STARTED", dropped.id: "REVOKED"}
     expected |= {queued.id: "PENDING", waiting.id: "PENDING"}
     eventually(lambda: states(url) == expected)
     wait = {"timeout": PATIENCE * 1000}
@@ -91,7 +90,7 @@ def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
         "api/tasks",
         "api/workers",
         f"worker/{worker}",
-        f"api/task/result/{plain.id}",
+        f"api/task/result/{sent.id}",
     ]
     for path in paths + [f"task/{job_id}" for job_id in expected]:
         shown = httpx.get(f"{url}/{path}", timeout=PATIENCE).text
@@ -105,20 +104,20 @@ def test_a_browser_sees_true_states_and_counts_no_text_and_can_cancel(
 
 
 def test_flowers_own_page_alone_can_revoke_and_it_holds_with_no_worker_up(
-    flower, register, supervise, client, redis_server
+    flower, register, supervise, client, plain
 ):
     register(m=fake_model())
-    plain = plain_app(redis_server.url).send_task("stokehold.generate", ["a"], queue="stokehold.m")
+    sent = plain.send_task("stokehold.generate", ["a"], queue="stokehold.m")
     url, job = flower(), client.generate("m", "a")
     assert httpx.post(f"{url}/api/task/revoke/{job.id}").status_code == 403
     assert job.status().state == "queued"
     with httpx.Client(base_url=url) as browser:
         token = browser.get("/tasks").cookies["_xsrf"]
-        for job_id in (job.id, plain.id):
+        for job_id in (job.id, sent.id):
             browser.post(f"/api/task/revoke/{job_id}", headers={"X-XSRFToken": token}).raise_for_status()
     assert job.status().state == "cancelled"
     supervise(m=fake_model())
-    assert eventually(lambda: plain.ready() and plain.state) == "REVOKED"
+    assert eventually(lambda: sent.ready() and sent.state) == "REVOKED"
 
 
 def test_a_state_that_changed_while_flower_was_cut_off_is_found_out(flower, register, client, redis_server):

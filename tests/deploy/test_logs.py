@@ -5,7 +5,7 @@ import pytest
 
 from stokehold import InvalidRequest
 from stokehold_core.logs import configure_logging
-from tests.support import PATIENCE, eventually, fake_model, plain_app
+from tests.support import PATIENCE, eventually, fake_model
 
 logger = logging.getLogger("app")
 
@@ -42,12 +42,12 @@ def test_a_wrong_level_is_refused_by_name(monkeypatch):
         configure_logging()
 
 
-def test_even_debug_logs_hold_job_ids_and_no_prompts(supervise, client, redis_server, monkeypatch):
+def test_even_debug_logs_hold_job_ids_and_no_prompts(supervise, client, plain, monkeypatch):
     monkeypatch.setenv("STOKEHOLD_LOG_LEVEL", "debug")
     supervisor = supervise(m=fake_model({"fail_on": "boom"}))
-    plain = plain_app(redis_server.url).send_task("stokehold.generate", ["classified"], queue="stokehold.m")
-    plain.get(PATIENCE)
-    ids = {plain.id, client.generate("m", "classified").id, client.generate("m", "classified boom").id}
+    sent = plain.send_task("stokehold.generate", ["classified"], queue="stokehold.m")
+    sent.get(PATIENCE)
+    ids = {sent.id, client.generate("m", "classified").id, client.generate("m", "classified boom").id}
     eventually(lambda: all(job_id in supervisor.log() for job_id in ids))
     supervisor.stop()
     assert ids <= {json.loads(line).get("job_id") for line in supervisor.log().splitlines()}

@@ -37,16 +37,6 @@ def frozen(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-@contextmanager
-def closing_app(app):
-    """Without this, a result that is collected after Redis has gone spends half a minute unsubscribing."""
-    with app:
-        try:
-            yield app
-        finally:
-            app.backend.result_consumer.subscribed_to.clear()
-
-
 def read(events):
     """The text that a reader is left with, and the number of resets that it met."""
     text, resets = "", 0

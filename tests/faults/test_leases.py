@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.chaos.fleet import is_alive
 from stokehold import Client
-from tests.faults.helpers import LEASE, answer, closing_app, frozen, kill_with_its_workers, read, running_on
+from tests.faults.helpers import LEASE, answer, frozen, kill_with_its_workers, read, running_on
 from tests.support import PATIENCE, eventually, plain_app, runs
 
 USERS_APP = """
@@ -38,7 +38,7 @@ def test_tasks_far_longer_than_the_lease_run_once_on_our_workers_and_on_the_user
     environment = os.environ | {"OWN_REDIS": redis_server.url}
     with (
         subprocess.Popen(command, cwd=tmp_path, env=environment) as stock,
-        closing_app(plain_app(redis_server.url)) as app,
+        plain_app(redis_server.url) as app,
     ):
         try:
             supervise(chat=model(replicas=2, lease_seconds=LEASE))

@@ -5,7 +5,7 @@ from celery import chain, chord
 
 from stokehold import Client, generate_signature
 from stokehold.local import survey
-from tests.faults.helpers import LEASE, answer, closing_app, kill_with_its_workers, read, restarts, words
+from tests.faults.helpers import LEASE, answer, kill_with_its_workers, read, restarts, words
 from tests.support import PATIENCE, eventually, plain_app, runs
 
 PUSH = b"\r\nLPUSH\r\n"  # only a canvas sends one: all else goes through scripts
@@ -89,7 +89,7 @@ def test_a_kill_between_storing_a_result_and_following_it_neither_stalls_nor_rep
 ):
     doomed = supervise_at(relay.url, chat=model(lease_seconds=LEASE))
     sending = relay.lose(what, PUSH, cut=False)
-    with closing_app(plain_app(redis_server.url)) as app:
+    with plain_app(redis_server.url) as app:
         first, second, last = (
             app.signature(dict(generate_signature("chat", prompt))) for prompt in ("first", "second", "last")
         )

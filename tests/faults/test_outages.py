@@ -8,7 +8,7 @@ from redis import OutOfMemoryError
 
 from stokehold import QueueFull, Unavailable, UnknownJob, generate_signature
 from stokehold.local import survey
-from tests.faults.helpers import LEASE, answer, closing_app, frozen, read, restarts, running_on, words
+from tests.faults.helpers import LEASE, answer, frozen, read, restarts, running_on, words
 from tests.support import PATIENCE, eventually, plain_app, runs
 
 
@@ -81,7 +81,7 @@ def test_submit_refuses_before_redis_is_full_and_a_worker_that_starts_over_the_l
         for number in range(1000):
             jobs.append(client.generate("chat", f"{number} {'x' * 50_000}", max_tokens=1))
     assert redis.set("room is left", "")
-    with closing_app(plain_app(redis_server.url)) as app:
+    with plain_app(redis_server.url) as app:
         steps = (app.signature(dict(generate_signature("chat", prompt))) for prompt in ("head", "tail"))
         tail = chain(*steps).apply_async()
         redis.config_set("maxmemory", "1")

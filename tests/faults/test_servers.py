@@ -12,9 +12,9 @@ from stokehold import Client, Unavailable, generate_signature
 from stokehold_core.celery_app import make_app
 from stokehold_core.connection import connect
 from stokehold_core.embedded import EmbeddedRedis, find_server, free_port
-from tests.faults.helpers import answer, closing_app, in_session, read, restarts, running_on, words
+from tests.faults.helpers import answer, in_session, read, restarts, running_on, words
 from tests.faults.relay import Relay
-from tests.support import PATIENCE, eventually, runs
+from tests.support import PATIENCE, closing_app, eventually, runs
 
 # As docs/reliability.md gives them.
 ACL_RULES = "~stokehold* ~celery-task* ~_kombu* ~*celery.pidbox* &* +@all -@dangerous +info"
