@@ -1,11 +1,11 @@
-"""Supervisors as child processes, for the shipped fake, our own tests and the benchmarks."""
+"""Parts of a stack as child processes, for the shipped fake, our own tests and the benchmarks."""
 
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,20 +23,15 @@ def survey(redis_url: str) -> dict[str, ModelStatus]:
     return blocking(ask())
 
 
-class LocalSupervisor:
-    """Runs the workers of `fleet`, the tables of a fleet file. That file and the log go in `folder`."""
+class LocalPart:
+    """A process, not an import: the producer never loads the worker's code."""
 
-    def __init__(self, redis_url: str, fleet: Mapping[str, Any], folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.redis_url = redis_url
-        self.fleet_file, self.log_file = folder / "fleet.json", folder / "supervisor.log"
-        self.fleet_file.write_text(json.dumps(fleet, default=str))
-        self._replicas = {name: model.get("replicas", 1) for name, model in fleet["models"].items()}
-        with self.log_file.open("ab") as log:
-            # A process, not an import: the producer never loads the worker's code.
+    def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str], log_file: Path) -> None:
+        self.log_file = log_file
+        with log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "stokehold_worker.supervisor", str(self.fleet_file)],
-                env=os.environ | {"STOKEHOLD_REDIS_URL": redis_url},
+                [sys.executable, "-m", module, *arguments],
+                env={**os.environ, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -53,7 +48,7 @@ class LocalSupervisor:
         while not self._is_ready():
             if self.process.poll() is not None or time.monotonic() > give_up:
                 self.stop()
-                raise Unavailable(f"the workers did not start:\n{self.log()[-4000:]}")
+                raise Unavailable(f"the {self.log_file.stem} did not start:\n{self.log()[-4000:]}")
             time.sleep(0.05)
         return self
 
@@ -63,6 +58,28 @@ class LocalSupervisor:
     def stop(self) -> None:
         self.process.terminate()
         self.process.wait()
+
+    def _is_ready(self) -> bool:
+        raise NotImplementedError
+
+
+def write_fleet(fleet: Mapping[str, Any], file: Path) -> Path:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(fleet, default=str))
+    return file
+
+
+class LocalSupervisor(LocalPart):
+    """Runs the workers of `fleet`, the tables of a fleet file. That file and the log go in `folder`."""
+
+    def __init__(self, redis_url: str, fleet: Mapping[str, Any], folder: Path) -> None:
+        self.redis_url = redis_url
+        self.fleet_file = write_fleet(fleet, folder / "fleet.json")
+        self._replicas = {name: model.get("replicas", 1) for name, model in fleet["models"].items()}
+        env = {"STOKEHOLD_REDIS_URL": redis_url}
+        super().__init__(
+            "stokehold_worker.supervisor", [str(self.fleet_file)], env, folder / "supervisor.log"
+        )
 
     def _is_ready(self) -> bool:
         ours = f".{self.process.pid}@"
