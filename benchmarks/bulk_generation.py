@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.chat_requests import Work, _words, chat_work
+from benchmarks.chat_requests import Work, chat_work, single_token_words
 from benchmarks.common import Report, running_fleet
 from stokehold import AsyncClient, Client
 from stokehold_core.store import Store
@@ -59,7 +59,7 @@ def _shuffled_questions(model: str, documents: int, tokens: int, seed: int) -> W
     draw = random.Random(seed)
 
     def text(length: int) -> str:
-        return "".join(draw.choices(_words(model), k=length))
+        return "".join(draw.choices(single_token_words(model), k=length))
 
     texts = [text(tokens) for _ in range(documents)]
     work = [(document + text(QUESTION_TOKENS), ANSWER_TOKENS) for document in texts for _ in range(QUESTIONS)]

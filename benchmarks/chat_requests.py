@@ -9,7 +9,7 @@ Work = list[tuple[str, int]]  # a prompt, and the number of tokens to answer wit
 
 
 @cache
-def _words(model: str) -> list[str]:
+def single_token_words(model: str) -> list[str]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -19,6 +19,6 @@ def _words(model: str) -> list[str]:
 
 def chat_work(model: str, count: int, seed: int, longest: int = 1024) -> Work:
     """Random words of one token each, so that no two prompts share a prefix."""
-    draw = random.Random(seed)
+    draw, words = random.Random(seed), single_token_words(model)
     lengths = chat_lengths(count, seed, longest)
-    return [("".join(draw.choices(_words(model), k=prompt)), answer) for prompt, answer in lengths]
+    return [("".join(draw.choices(words, k=prompt)), answer) for prompt, answer in lengths]

@@ -134,7 +134,9 @@ class Benchmark:
         yield
         seconds = time.perf_counter() - started
         cores = {
-            f"{process.name()} {' '.join(process.cmdline()[1:4])[:50]}": round(used / seconds, 2)
+            f"{process.pid} {' '.join(process.cmdline()[1:4]) or process.name():.50}": round(
+                used / seconds, 2
+            )
             for process, earlier in zip(processes, before, strict=True)
             if process.is_running() and (used := sum(process.cpu_times()[:2]) - earlier) > 0.01 * seconds
         }

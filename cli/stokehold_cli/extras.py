@@ -4,11 +4,12 @@ from importlib.util import find_spec
 
 from stokehold_core.errors import StokeholdError
 
+_BULK = ("pyarrow", "fsspec", "filelock")
 _MODULES = {
-    "bulk": ("pyarrow", "fsspec"),
+    "bulk": _BULK,
     "worker": ("httpx", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop"),
     "gateway": (
-        *("fastapi", "starlette", "uvicorn", "python_multipart", "pyarrow", "fsspec"),
+        *("fastapi", "starlette", "uvicorn", "python_multipart", *_BULK),
         *("httpx", "prometheus_client", "standardwebhooks"),
     ),
     "flower": ("flower", "tornado"),

@@ -58,7 +58,7 @@ class Dispatcher:
         job_ids, self._read = self._read, []
         if job_ids:
             with suppress(StokeholdError):
-                await shield(self._session.store.forget(job_ids))
+                await self._session.store.forget(job_ids)
             for job_id in job_ids:
                 del self._out[job_id]
 

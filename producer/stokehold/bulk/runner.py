@@ -1,7 +1,4 @@
-"""The cycle of a run: read a task's rows, wait for room, send them, write what comes back.
-
-Calls to the store are shielded, because on Python 3.11 redis-py can swallow a cancellation.
-"""
+"""The cycle of a run: read a task's rows, wait for room, send them, write what comes back."""
 
 import asyncio
 import hashlib
@@ -119,8 +116,8 @@ class _Run:
     async def _open(self, data: Any) -> None:
         options, store = self._options, self._session.store
         model = options.model and (await self._session.model(options.model)).name
-        models = by_name(await shield(store.models()))
-        self._window.observe(await shield(store.survey()))
+        models = by_name(await store.models())
+        self._window.observe(await store.survey())
         loop = asyncio.get_running_loop()
         self._input = await loop.run_in_executor(self._reader, Input, data, self._output, options, models)
         origin = Origin(settings=self._input.layout.settings, files=self._input.fingerprints)
@@ -221,7 +218,7 @@ class _Run:
             if not (busy := self._window.busy_models):
                 continue
             try:
-                models = await shield(self._session.store.survey(*busy))
+                models = await self._session.store.survey(*busy)
             except Unavailable as error:
                 self._waiting = str(error)
                 continue
@@ -248,7 +245,7 @@ class _Run:
             rows_per_second=(summary.ok + summary.failed - summary.resumed) / summary.seconds,
         )
         with suppress(StokeholdError):
-            await shield(report_run(self._session.store, progress))
+            await report_run(self._session.store, progress)
 
     def _summary(self) -> RunSummary:
         tally = self._output.tally

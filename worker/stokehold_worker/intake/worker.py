@@ -131,6 +131,7 @@ class Worker:
             broker_transport=f"{transport.__name__}:Transport",
             worker_enable_prefetch_count_reduction=False,
             worker_detect_quorum_queues=False,
+            worker_prefetch_multiplier=0,  # the feeder decides how much to take
         )
         for name in TASK_NAMES:  # so that `inspect registered` and Flower list them
             app.task(name=name, shared=False)(_runs_on_the_engine)
