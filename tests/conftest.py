@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +17,9 @@ from tests.support import plain_app
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and would pass that on to the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
