@@ -59,6 +59,7 @@ class Part:
             note(f"{self.name} ended; starting it again")
             self._spawn()
         else:
+            self._check()  # which may know a better cause than the log's
             raise StokeholdError(f"{self.name} did not start: {self._cause()}")
 
     def is_running(self) -> bool:
@@ -115,7 +116,8 @@ class Workers(Part):
         workers = self._workers()
         for worker in workers:
             if worker.state == "failed" and not self.is_ready:
-                raise StokeholdError(_fatal(worker) + (f"\nthe log is {self._log}" if self._log else ""))
+                cause = f"model {worker.model} cannot start: {worker.start_failure or worker.detail}"
+                raise StokeholdError(cause + (f"\nthe log is {self._log}" if self._log else ""))
             self._report(worker)
         warm = [worker.model for worker in workers if worker.state in ("ready", "asleep")]
         wanted = self._fleet.models.items()
@@ -135,10 +137,3 @@ class Workers(Part):
         ours = f".{self._process.pid}@"
         models = blocking(self._store.survey(*self._fleet.models))
         return [worker for model in models for worker in model.workers if ours in worker.name]
-
-    def _cause(self) -> str:
-        return next((_fatal(w) for w in self._workers() if w.state == "failed"), None) or super()._cause()
-
-
-def _fatal(worker: WorkerStatus) -> str:
-    return f"model {worker.model} cannot start: {worker.start_failure or worker.detail}"
