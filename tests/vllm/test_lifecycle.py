@@ -43,7 +43,7 @@ def late_start(folder, fleet_redis, tmp_path_factory):
             "disable_log_stats": True,
             "enable_lora": True,
         },
-        "env": {"PORT_THIEF_TICKETS": str(tickets), "PYTHONPATH": str(root)},
+        "env": {"PORT_THIEF_TICKETS": str(tickets), "PYTHONPATH": str(root), "CXX": "/no/compiler"},
     }
     supervisor = LocalSupervisor(fleet_redis.url, {"models": {"base": table}}, tmp_path_factory.mktemp("log"))
     with supervisor, Client(fleet_redis.url) as client:
@@ -64,6 +64,11 @@ def test_a_start_that_fails_twice_and_then_succeeds_loses_no_queued_job(base, la
     assert [job.status().attempts for job in jobs] == [1, 1, 1]
     assert base.worker().restarts == 2
     assert "Address already in use" in survey(base.redis_url)["base"].last_start_failure
+
+
+def test_a_cpu_engine_samples_on_a_machine_with_no_compiler(base):
+    [choice] = base.generate("Hi", max_tokens=3, ignore_eos=True, temperature=1, logprobs=1).choices
+    assert len(choice.logprobs) == 3
 
 
 def test_a_model_with_no_chat_template_names_the_setting_and_takes_prompts(base):

@@ -52,6 +52,7 @@ class VllmEngine:
         environment.before_import(model, source)
         cards_were_busy = failures.cards_are_busy()
         engine = cls(model)
+        gc.disable()  # a start makes millions of lasting objects, and hardly any garbage
         try:
             engine._resources.enter_context(engine._errors)
             await engine._load(source)
@@ -62,6 +63,8 @@ class VllmEngine:
             if isinstance(error, StartFailure) or not isinstance(error, Exception):
                 raise
             raise failures.explain(error, reported, cards_were_busy) from error
+        finally:
+            gc.enable()
         gc.collect()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

@@ -36,6 +36,11 @@ def on_cpu() -> None:
     _default(_ON_CPU)
 
 
+def without_compiler() -> None:
+    """Even an eager engine compiles its sampler. On a CPU that needs g++, and only slows the start."""
+    _default({"TORCHDYNAMO_DISABLE": "1"})
+
+
 @contextmanager
 def log_levels_kept() -> Iterator[None]:
     """A library that vLLM imports sets the root logger to ERROR, which would silence the worker."""

@@ -45,6 +45,8 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     activation = versions.take_over_activation(source.config, table)
     args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
     validate_parsed_serve_args(args)
+    if args.enforce_eager and current_platform.is_cpu():
+        environment.without_compiler()
     if args.lora_modules and current_platform.is_cpu():
         # In a mixed batch, a request with no adapter reads the last slot, which must therefore stay empty.
         args.max_loras = max(args.max_loras, len(args.lora_modules) + 1)
