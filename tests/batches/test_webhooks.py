@@ -17,6 +17,7 @@ from stokehold_core.settings.webhooks import SECRET_VARIABLE
 from stokehold_core.store import Store
 from stokehold_core.validation import validated
 from tests.batches.background import in_background
+from tests.manual import examples, run_python
 from tests.support import PATIENCE, eventually, fake_model
 
 OLD, NEW, OTHER = ("whsec_" + base64.b64encode(bytes([n]) * 32).decode() for n in range(3))
@@ -117,6 +118,16 @@ def ended_job(client, url):
     job = client.generate("chat", "hi", webhook=url)
     job.cancel()
     return job.id
+
+
+def test_the_manuals_examples_name_a_webhook_and_read_its_message(supervise, client, receive, capsys):
+    receiver = receive()
+    supervise(chat=fake_model(), tables={"webhooks": {"allow": [receiver.url]}})
+    submit, read = examples("docs/webhooks.md", "python", {"https://app.example.com/hooks": receiver.url})
+    run_python(submit, client=client)
+    [call] = eventually(lambda: receiver.calls)
+    run_python(read, client=client, secret=NEW, request_body=call.body, request_headers=call.headers)
+    assert capsys.readouterr().out == " Hi\n"
 
 
 def test_every_final_state_is_announced_once_and_signed_with_each_secret(supervise, client, receive, pending):

@@ -128,11 +128,3 @@ def test_the_manual_names_every_setting():
     manual = (DOCS / "fleet.md").read_text()
     assert [key for key in ModelSettings.model_fields if f"`{key}`" not in manual] == ["name"]
     assert [table for table in Fleet.model_fields if f"`[{table}" not in manual] == []
-
-
-@pytest.mark.parametrize("page", ["fleet.md", "sharing.md"])
-def test_the_manuals_examples_load(write, page):
-    examples = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        assert load_fleet(write(example)).models

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from stokehold import InvalidRequest
+from tests.manual import examples, run_python
 from tests.vllm.tiny_models import geotiff
 
 pytestmark = pytest.mark.vllm
@@ -34,6 +35,12 @@ def test_a_geotiff_gives_the_same_georeferenced_mask_however_it_arrives(prithvi,
     }
     [mask] = {prithvi.pool({"data": data, "data_format": way}).data["data"] for way, data in ways.items()}
     assert_masks(base64.b64decode(mask), scene)
+
+
+def test_the_manuals_example_picks_its_bands_from_a_full_scene(prithvi, site):
+    scene = geotiff(site.listed / "india.tif", bands=13)
+    [code] = examples("docs/models.md", "python", {"/data/scenes/india.tif": scene})
+    assert_masks(run_python(code, client=prithvi.client)["mask"], scene)
 
 
 def test_a_mask_can_be_written_to_a_listed_folder(prithvi, site, scene):

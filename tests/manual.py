@@ -1,0 +1,21 @@
+"""The examples in the README and the docs."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+
+
+def examples(page, language, swaps=None):
+    """`swaps` replaces the addresses and paths that a reader would, with those of the test."""
+    text = (ROOT / page).read_text()
+    for old, new in (swaps or {}).items():
+        text = text.replace(old, str(new))
+    return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+
+
+def run_python(code, **names):
+    """The names that the code leaves behind."""
+    exec(compile(code, "an example", "exec"), names)
+    return names

@@ -1,0 +1,121 @@
+"""The manual's examples run, on the fake engine, and its links lead somewhere.
+
+Webhooks and Prithvi need more than this stack, so their own test files run their examples.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from typer.main import get_command
+
+from stokehold import Client
+from stokehold.gateway.local import LocalGateway
+from stokehold.testing import FakeFleet
+from stokehold_cli.main import app
+from stokehold_core.settings.fleet import load_fleet
+from stokehold_core.settings.webhooks import SECRET_VARIABLE
+from tests.manual import PAGES, ROOT, examples, run_python
+from tests.support import PATIENCE
+from tests.tools import tool
+
+ADDRESS = "127.0.0.1:8000"
+TESTED_ELSEWHERE = {"docs/webhooks.md", "docs/models.md"}
+ONLY_PARSED = re.compile(r"stokehold up |--watch|--replay")  # they never end, or need a dead engine
+
+
+def commands(page, swaps=None):
+    script = "".join(examples(page, "sh", swaps))
+    return re.findall(r"^(?:stokehold|curl) .*(?:\n .*)*", script, re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with (
+        FakeFleet("chat", "mini", "rank", "prithvi") as fleet,
+        LocalGateway(fleet.redis_url, {"models": {}}, tmp_path_factory.mktemp("gateway")) as gateway,
+    ):
+        fleet.swaps = {ADDRESS: gateway.wait_until_ready().url.removeprefix("http://")}
+        yield fleet
+
+
+@pytest.fixture
+def reader(stack, tmp_path, monkeypatch):
+    """A reader's shell: a stack is up, and the folder holds the files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STOKEHOLD_REDIS_URL", stack.redis_url)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    Path("docs").mkdir()
+    for path in ("docs.parquet", "docs/part.parquet"):
+        pq.write_table(pa.table({"id": [1, 2], "text": ["a cat", "a dog"]}), path)
+    Path("questions.csv").write_text("prompt\nWhat do bees make?\n")
+    [line] = examples("docs/batches.md", "json")
+    Path("requests.jsonl").write_text(line)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p not in TESTED_ELSEWHERE])
+def test_python_examples_run_and_none_of_their_rows_fail(page, stack, reader):
+    with Client() as client:
+        names = {"client": client}
+        for code in examples(page, "python", stack.swaps):
+            names = run_python(code, **names)
+    assert "summary" not in names or names["summary"].ok == 2
+    assert "batch" not in names or names["batch"].request_counts.completed == 1
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_shell_examples_succeed(page, stack, reader):
+    job = stack.client.generate("chat", "Hi")
+    job.result(PATIENCE)
+    for command in commands(page, stack.swaps):
+        if ONLY_PARSED.search(command):
+            _, name, *arguments = shlex.split(command, comments=True)
+            get_command(app).commands[name].make_context(name, arguments)
+            continue
+        if command.startswith("curl"):
+            command = command.replace("curl", f"{tool('curl')} --noproxy '*' --fail-with-body", 1)
+        ran = subprocess.run(command, shell=True, env=os.environ | {"ID": job.id}, capture_output=True)
+        assert ran.returncode == 0, (command, ran.stdout, ran.stderr)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "toml")])
+def test_fleet_files_load(page, tmp_path, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, "whsec_" + "A" * 44)
+    for text in examples(page, "toml"):
+        (tmp_path / "fleet.toml").write_text(text)
+        models = set(re.findall(r"^\[models\.(\w+)\]", text, re.MULTILINE))
+        assert set(load_fleet(tmp_path / "fleet.toml").models) == models
+
+
+def test_the_documented_celery_result_has_the_fields_of_a_real_one(stack):
+    [documented] = map(json.loads, examples("docs/celery.md", "json"))
+    real = stack.client.generate("chat", "Hi").result(PATIENCE).model_dump()
+    assert documented.keys() - {"text"} <= real.keys()
+    assert documented["choices"][0].keys() == real["choices"][0].keys()
+    assert documented["usage"].keys() == real["usage"].keys()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", (ROOT / page).read_text()):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
