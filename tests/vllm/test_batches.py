@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 
 from stokehold.gateway.local import LocalGateway
 from tests.batches.support import answers, chat_line, ended, line, records, sdk, start
 from tests.vllm.conftest import PATIENCE
+
+pytestmark = pytest.mark.vllm
 
 
 def test_whole_batches_run_on_real_vllm(chat, mini, tmp_path):
