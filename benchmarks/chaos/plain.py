@@ -92,7 +92,7 @@ class PlainApp:
             canvas = generate(0)
         try:
             canvas.apply_async()
-        except _OUTAGE:
+        except (*_OUTAGE, AttributeError):  # kombu uses a closed channel, if it reconnects while it declares
             return []
         return jobs
 

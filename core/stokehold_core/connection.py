@@ -56,9 +56,14 @@ def find_redis_url(given: str | None = None, folder: Path | None = None) -> str:
 
 
 def connect(url: str, **options: Any) -> redis.Redis:
-    """A client that never repeats a command by itself, since only the caller knows if that is safe."""
-    options = {"retry": redis.retry.Retry(NoBackoff(), 0, RECONNECT_ON)} | options
-    client: redis.Redis = _client(redis, redis.ConnectionPool, url, options)
+    """Unless given a `retry`, it never repeats a command, since only the caller knows if that is safe."""
+    no_retry = redis.retry.Retry(NoBackoff(), 0, RECONNECT_ON)
+    client: redis.Redis = _client(redis, redis.ConnectionPool, url, {"retry": no_retry} | options)
+    if retry := options.get("retry"):
+        # redis-py leaves out of its retries the check that it makes on taking a connection from the pool.
+        pool: Any = client.connection_pool
+        take = pool.get_connection
+        pool.get_connection = lambda: retry.call_with_retry(take, lambda _: None)
     return client
 
 

@@ -12,6 +12,7 @@ from celery.app.task import Context
 from kombu.exceptions import OperationalError
 from redis import OutOfMemoryError, RedisError
 from redis.backoff import ConstantBackoff
+from redis.exceptions import MasterDownError
 from redis.retry import Retry
 
 from stokehold_core import celery_app
@@ -21,6 +22,7 @@ from stokehold_worker.intake.task import HeldTask
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
+_PASSING_REFUSALS = ("BUSY ", "MISCONF ", "NOREPLICAS ")  # a long script, a full disk, too few replicas
 
 
 class Backend(celery_app.Backend):
@@ -49,7 +51,7 @@ class Canvas:
 
     def __init__(self, redis_url: str, result_seconds: int, on_followed: Callable[[HeldTask], None]) -> None:
         # Celery turns an error in the middle of a chord into the chord's failure, so outages are waited out.
-        patient = Retry(ConstantBackoff(0.5), -1, (*RECONNECT_ON, OutOfMemoryError))
+        patient = Retry(ConstantBackoff(_RETRY_SECONDS / 2), -1, (RedisError,), is_retryable=_will_pass)
         self._app = celery_app.make_app(redis_url, retry=patient)
         self._app.backend_cls = f"{__name__}:Backend"
         self._app.amqp_cls = DiscreetAMQP
@@ -99,3 +101,8 @@ class Canvas:
             return True
         # Whoever claimed the chord's body may have died before sending it. If so, a later try takes over.
         return backend.client.get(backend.get_key_for_group(request.group, ".c")) in (None, b"done")
+
+
+def _will_pass(error: Exception) -> bool:
+    passing = (*RECONNECT_ON, OutOfMemoryError, MasterDownError)
+    return isinstance(error, passing) or str(error).startswith(_PASSING_REFUSALS)
