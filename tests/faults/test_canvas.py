@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from celery import states
+from kombu import pools
 from redis import Connection, ConnectionError, ResponseError
 
 from stokehold import generate_signature
@@ -45,6 +46,7 @@ def test_the_successor_is_sent_wherever_the_fault_strikes(shape, fault, redis_se
             sender = canvas.Canvas(redis_server.url, 60, followed.put)
             sender.follow(SimpleNamespace(id=task_id, canvas={"id": task_id, **links}))
             followed.get(timeout=PATIENCE)
+        pools.reset()  # a sender lives as long as its process, and would keep its connections
 
         assert backend.get_state(last_id) == states.PENDING, breaking
         assert sum(map(redis.llen, redis.keys(f"stokehold.model{breaking}*"))) >= 1, breaking

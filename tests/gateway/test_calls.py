@@ -175,11 +175,12 @@ def test_several_processes_serve_one_port_and_none_outlives_the_first(start_gate
 def test_5000_clients_wait_on_a_handful_of_redis_connections(start_gateway, redis_server, supervise):
     crowd = 5000
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= most < crowd + 500:
+    needed = psutil.Process().num_fds() + crowd + 100
+    if 0 <= most < needed:
         pytest.skip(f"this machine allows only {most} open files")
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))  # as the gateway would usually find it
     gateway = start_gateway(chat=fake_model())
-    resource.setrlimit(resource.RLIMIT_NOFILE, (crowd + 500, most))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (needed, most))
     with ExitStack() as calls, redis.Redis.from_url(redis_server.url) as server:
         connections = [
             calls.enter_context(
