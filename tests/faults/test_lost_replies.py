@@ -96,6 +96,9 @@ def test_a_kill_between_storing_a_result_and_following_it_neither_stalls_nor_rep
         canvas = chain(first, second, last) if shape == "chain" else chord([first, second], last)
         result = canvas.apply_async()
         assert sending.wait(PATIENCE)
+        # A successor that reached Redis is taken at once, and would rightly run again if killed midway.
+        stored = (1 if shape == "chain" else 2) + (what == "reply to")
+        eventually(lambda: survey(redis_server.url)["chat"].totals["succeeded"] == stored)
         kill_with_its_workers(doomed)
         supervise(chat=model(lease_seconds=LEASE), wait=False)
 
