@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from tests.bulk.files import column, jsonl, parquet, records
+from tests.support import eventually
+from tests.vllm.conftest import PATIENCE
 
 pytestmark = pytest.mark.vllm
 
@@ -70,3 +72,32 @@ def test_a_run_scores_as_single_jobs_do(rank, tmp_path):
     rails, honey = map(json.loads, column(tmp_path / "out", "data"))
     assert honey > rails
     assert [rails, honey] == pytest.approx(rank.pool({"query": query, "documents": documents}).data, abs=1e-4)
+
+
+def assert_passes_bulk_jobs(submit):
+    """Each bulk job is slow to tokenise, and is then cut to almost nothing."""
+    bulk = [submit("word " * 100_000, truncate_prompt_tokens=8, priority="bulk") for _ in range(40)]
+    eventually(lambda: bulk[-1].status().state != "queued")
+    submit("word " * 1000, truncate_prompt_tokens=8).result(PATIENCE)
+    unfinished = sum(job.cancel() for job in reversed(bulk))
+    assert unfinished > len(bulk) / 2
+
+
+@pytest.mark.parametrize(
+    "shape", [str, lambda text: [{"role": "user", "content": text}]], ids=["prompt", "chat"]
+)
+def test_a_generate_job_passes_bulk_jobs_that_wait_for_the_tokenizer(chat, shape):
+    assert_passes_bulk_jobs(
+        lambda text, **options: chat.client.generate(chat.name, shape(text), max_tokens=1, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "shape"),
+    [("classify", str), ("score", lambda text: {"query": "what", "documents": [text]})],
+    ids=["text", "pair"],
+)
+def test_a_pool_job_passes_bulk_jobs_that_wait_for_the_tokenizer(rank, task, shape):
+    assert_passes_bulk_jobs(
+        lambda text, **options: rank.client.pool(rank.name, shape(text), task=task, **options)
+    )

@@ -3,8 +3,8 @@
 import copy
 import hashlib
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 import pydantic
@@ -40,6 +40,7 @@ class Call:
             self.salt = hashlib.sha256(context.tenant.encode()).hexdigest()
         self.submitted = False
         self._params = params
+        self._turn = ExitStack()
         self._options = {"priority": context.priority, "trace_headers": context.trace}
         if params.lora:
             adapters = serving.handlers.openai_serving_models.lora_requests
@@ -75,7 +76,17 @@ class Call:
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         self.submitted = True
+        self._turn.close()
         return given | self._options
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """For a handler that works on vLLM's threads. The turn ends once the engine has the request."""
+        turns = self.serving.tokens.turns[self.context.priority]
+        await turns.acquire()
+        with self._turn:
+            self._turn.callback(turns.release)
+            yield
 
     @contextmanager
     def refusals(self) -> Iterator[None]:

@@ -71,7 +71,9 @@ class _GenerateCall(Call):
     async def complete(self, prompt: Any) -> bool:
         params, tokens = self.params, self.serving.tokens
         handler = self.serving.handlers.openai_serving_completion
-        ids, truncated = await tokens.run(len(prompt), tokens.fit, prompt, params, params.max_tokens or 1)
+        ids, truncated = await tokens.run(
+            self.context.priority, len(prompt), tokens.fit, prompt, params, params.max_tokens or 1
+        )
         if params.echoes:
             self.answer.echo = prompt if isinstance(prompt, str) else self.decode(prompt)
         fields = sampling_fields(params) | {"logprobs": params.logprob_count, "echo": params.echoes}
@@ -121,7 +123,8 @@ class _GenerateCall(Call):
         parser = handler.parser_cls
         self._parsed = parser is not None and bool(body.tools or parser.reasoning_parser_cls)
         body.stream = self._streams or not self._parsed or only_prepare
-        response = await handler.create_chat_completion(body)
+        async with self.turn():
+            response = await handler.create_chat_completion(body)
         self._raise_swallowed()
         return accepted(response)
 
@@ -143,7 +146,9 @@ class _GenerateCall(Call):
     async def _uncut_length(self) -> int | None:
         text, tokens = self._prompt.get("prompt"), self.serving.tokens
         special = bool(self.params.add_special_tokens)
-        return await tokens.run(len(text), tokens.count, text, special) if text else None
+        return (
+            await tokens.run(self.context.priority, len(text), tokens.count, text, special) if text else None
+        )
 
     def generate(self, prompt: Any, sampling: Any, request_id: object = None, **options: Any) -> Any:
         """What a handler calls, in place of the engine's own. Nothing runs until the outputs are read."""

@@ -63,7 +63,7 @@ class Pooler:
         call = _PoolCall(self._serving, params, context)
         with call.refusals():
             pooling = self._pooling_params(call, "embed", params, params.normalize)
-            fitted, errors = await self._fit(request.input, params)
+            fitted, errors = await call.fit_each(request.input)
             arrays = await call.pool_each(fitted, pooling)
         vectors = np.zeros((request.size, params.dimensions or self._width), np.float32)
         if arrays:
@@ -86,7 +86,7 @@ class Pooler:
 
     async def _pool_texts(self, call: "_PoolCall", request: PoolRequest, task: str) -> Pooling:
         pooling = self._pooling_params(call, task, request.params, request.params.use_activation)
-        fitted, errors = await self._fit(request.input, request.params)
+        fitted, errors = await call.fit_each(request.input)
         for index, error in errors.items():
             raise InvalidRequest(f"input[{index}]: {error}")
         arrays = await call.pool_each(fitted, pooling)
@@ -105,7 +105,8 @@ class Pooler:
             self._serving.tokens.check_size([text])
         fields = params.model_dump(include={"truncate_prompt_tokens", "truncation_side", "use_activation"})
         body = call.body(ScoreQueriesDocumentsRequest, request.input | fields)
-        response = await call.through(self._serving.handlers.serving_scores)(body)
+        async with call.turn():
+            response = await call.through(self._serving.handlers.serving_scores)(body)
         scores = [item["score"] for item in orjson.loads(response.body)["data"]]
         # vLLM does not say whether it cut a pair, so one that fills the allowance counts as cut.
         keep = params.truncate_prompt_tokens
@@ -123,7 +124,8 @@ class Pooler:
         async with staged(request.input, self._serving.access, self._config) as data:
             try:
                 body = call.body(IOProcessorRequest, {"data": data})
-                response = await call.through(self._serving.handlers.serving_pooling)(body)
+                async with call.turn():
+                    response = await call.through(self._serving.handlers.serving_pooling)(body)
             finally:
                 forget(self._plugin.io_processor, call.handler_id)
         return Pooling("plugin", orjson.loads(response.body)["data"], call.usage())
@@ -141,19 +143,6 @@ class Pooler:
         pooling.verify(self._config)
         return pooling
 
-    async def _fit(self, prompts: list[Prompt], params: Params) -> tuple[dict[int, Fitted], dict[int, str]]:
-        fitted, errors, tokens = {}, {}, self._serving.tokens
-
-        def fit_each() -> None:
-            for index, prompt in enumerate(prompts):
-                try:
-                    fitted[index] = tokens.fit(prompt, params)
-                except InvalidRequest as error:
-                    errors[index] = str(error)
-
-        await tokens.run(sum(map(len, prompts)), fit_each)
-        return fitted, errors
-
 
 class _PoolCall(Call):
     def __init__(self, serving: Serving, params: Params, context: Context) -> None:
@@ -163,6 +152,19 @@ class _PoolCall(Call):
 
     def usage(self) -> Usage:
         return Usage(prompt_tokens=sum(self.lengths))
+
+    async def fit_each(self, prompts: list[Prompt]) -> tuple[dict[int, Fitted], dict[int, str]]:
+        fitted, errors, tokens = {}, {}, self.serving.tokens
+
+        def fit() -> None:
+            for index, prompt in enumerate(prompts):
+                try:
+                    fitted[index] = tokens.fit(prompt, self._params)
+                except InvalidRequest as error:
+                    errors[index] = str(error)
+
+        await tokens.run(self.context.priority, sum(map(len, prompts)), fit)
+        return fitted, errors
 
     async def pool_each(self, inputs: dict[int, Fitted], pooling: Any) -> list[Array]:
         arrays: dict[int, Array] = {}

@@ -1,6 +1,7 @@
 """Starts vLLM's engine and its serving handlers, as `vllm serve` does, but with no HTTP server."""
 
 import json
+import os
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -24,6 +25,7 @@ from stokehold_worker.engine.vllm.tokens import Tokens
 # Left to itself, vLLM on a CPU claims most of the machine's memory and compiles for minutes.
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_model_len": "auto"}
 _MOST_LORAS_IN_A_BATCH = 8
+_MOST_TOKENISING_THREADS = 4  # each has its own copy of the tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +43,7 @@ class Serving:
 async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     if current_platform.is_cpu():
         environment.on_cpu()
-    table = _defaults(model) | arguments.respelt(model.engine) | {"model": model.model}
+    table = _defaults(model, source) | arguments.respelt(model.engine) | {"model": model.model}
     activation = versions.take_over_activation(source.config, table)
     args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
     validate_parsed_serve_args(args)
@@ -76,13 +78,18 @@ def _limit_to_positions(config: Any) -> None:
         config.max_model_len = min(config.max_model_len, positions)
 
 
-def _defaults(model: ModelSettings) -> dict[str, Any]:
+def _defaults(model: ModelSettings, source: Source) -> dict[str, Any]:
     table: dict[str, Any] = {"served_model_name": model.name, "scheduling_policy": "priority"}
     table["seed"] = secrets.randbits(31)  # vLLM's is 0, so replicas would sample the same answers
     # That cache takes an image for delivered once it is processed. If its job is then refused or
     # cancelled, every later job with the same image fails.
     table["mm_processor_cache_gb"] = 0
     table["use_tqdm_on_load"] = False
+    # A GPU reads cached prefixes faster than one thread can tokenise them.
+    writes_text = any(name.endswith("ForCausalLM") for name in source.config.get("architectures") or ())
+    caches_images = arguments.respelt(model.engine).get("mm_processor_cache_gb")  # which is not thread-safe
+    if writes_text and not caches_images:
+        table["renderer_num_workers"] = min(_MOST_TOKENISING_THREADS, os.cpu_count() or 1)
     if current_platform.is_cpu():
         table |= _ON_CPU
     if model.share and current_platform.is_sleep_mode_available():

@@ -1,6 +1,7 @@
 """Turns a prompt into token ids that are known to fit the model."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -27,15 +28,19 @@ class Tokens:
         self.tokenizer = llm.renderer.tokenizer
         self._vocabulary: int = config.get_vocab_size()
         self._lower_case = (config.encoder_config or {}).get("do_lower_case", False)
-        self._thread = ThreadPoolExecutor(1, "tokenise")  # each further thread would copy the tokenizer
+        threads = config.renderer_num_workers  # vLLM has copied the tokenizer for so many
+        self._threads = ThreadPoolExecutor(threads, "tokenise")
+        # Threads, ours and vLLM's, work in order of arrival, so no priority may queue much on them.
+        self.turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(2 * threads))
         longest_token = self.tokenizer.max_chars_per_token if self.tokenizer else 0
         self._most_characters = max(_COUNTED_CHARACTERS, self.limit * longest_token)
 
-    async def run(self, characters: int, work: Callable[..., T], *args: Any) -> T:
+    async def run(self, priority: int, characters: int, work: Callable[..., T], *args: Any) -> T:
         """Work on this much text, kept off the loop when it is long enough to hold up other requests."""
         if characters <= _INLINE_CHARACTERS:
             return work(*args)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+        async with self.turns[priority]:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     def fit(self, prompt: Prompt, params: Params, reserved: int = 0) -> Fitted:
         """Truncates as vLLM does. `reserved` is the room to leave for an answer."""
