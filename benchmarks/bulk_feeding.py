@@ -1,64 +1,86 @@
-"""Where a generate run's time goes outside the engine: before its first row, between rows, after its last.
+"""How well a generate run feeds its engine, measured with no GPU.
 
-The engine is the fake, at a fixed pace, and logs when each row starts and ends.
+The rows are those of bulk_generation.py. vLLM's tokenizer, scheduler and prefix cache are real, and a sleep
+stands in for the model. An engine that is kept waiting takes more steps for the same tokens.
 """
 
 import argparse
-import random
+import multiprocessing
+import os
 import tempfile
-import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from benchmarks.common import Report, chat_lengths, running_fleet
-from stokehold import Client
+from benchmarks import bulk_generation
+from benchmarks.bulk_generation import CASES, NAME
+from benchmarks.common import Report, running_fleet
 
-BATCH, SLOTS = 448, 504  # an engine's, and what a worker gives it
-_WORDS = ("what", "is", "the", "best", "way", "to", "keep", "every", "boiler", "fed", "with", "coal")
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS = 1500  # in each case
+CACHED_TOKENS = 393_216  # what 48 GiB hold of the 8B shape
+SHAPE = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+ENGINE = {
+    "worker_cls": "benchmarks.paced_worker.PacedWorker",
+    "distributed_executor_backend": "uni",
+    "load_format": "dummy",
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_num_seqs": 448,
+    "max_num_batched_tokens": 8192,
+    "max_model_len": 4096,
+    "block_size": 32,
+    "kv_cache_memory_bytes": CACHED_TOKENS * 256,  # a token's size in SHAPE
+}
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_PLUGINS": "",
+}
 
 
-def measure(lengths: list[tuple[int, int]], step_seconds: float, folder: Path) -> dict[str, float]:
-    draw, log = random.Random(0), folder / "engine.log"
-    prompts = [" ".join(draw.choices(_WORDS, k=prompt)) for prompt, _ in lengths]
-    params = [{"max_tokens": answer} for _, answer in lengths]
-    pq.write_table(pa.table({"prompt": prompts, "sampling_params": params}), folder / "in.parquet")
-    engine = {"token_seconds": step_seconds, "in_step": True, "max_model_len": 4096, "run_log": str(log)}
-    model = {"model": "fake", "backend": "fake", "gpus": [], "slots": SLOTS, "engine": engine}
-    with running_fleet({"chat": model}) as fleet, Client(fleet.redis_url) as client:
-        client.run(prompts[:1], folder / "warm-up", model="chat", task="generate", params={"max_tokens": 1})
-        log.unlink()
-        began = time.time()
-        client.run(folder / "in.parquet", folder / "out", model="chat", task="generate")
-        returned = time.time()
+def write_model(folder: Path) -> str:
+    from transformers import AutoTokenizer, LlamaConfig
 
-    events = [line.split() for line in log.read_text().splitlines()]
-    times = np.array([float(event[-1]) for event in events])
-    starts = np.array([event[0] != "end" for event in events])
-    running = np.minimum(np.cumsum(np.where(starts, 1, -1)), BATCH)
-    full, last_start = np.argmax(running == BATCH), np.flatnonzero(starts)[-1]
-    filled = np.average(running[full:last_start], weights=np.diff(times)[full:last_start]) / BATCH
-    return {
-        "seconds in all": returned - began,
-        "seconds until the first row starts": times[0] - began,
-        "seconds until the batch is full": times[full] - began,
-        "share of the batch filled, from then until the last row starts": float(filled),
-        "seconds from the last row's end until the output is complete": returned - times[-1],
-    }
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.save_pretrained(folder)
+    sizes = SHAPE | {"vocab_size": len(tokenizer), "intermediate_size": 64, "max_position_embeddings": 4096}
+    LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(folder)
+    return str(folder)
+
+
+def report_steps(report: Report, contender: str, log: Path) -> None:
+    started, tokens = np.loadtxt(log, int).T
+    # The cases are the engine's last requests, and each ends before the next begins.
+    case_of_step = (np.cumsum(started) - started.sum() - 1) // ROWS + len(CASES)
+    for number, case in enumerate(CASES):
+        report.add(f"{case}: {contender} steps", int((case_of_step == number).sum()))
+        report.add(f"{case}: {contender} tokens computed", int(tokens[case_of_step == number].sum()))
+    log.unlink()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, help="the fleet's tokenising threads, if not its default")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
-    report = Report(parser.parse_args().output)
-    # The sizes and the pace of the two cases in bulk_generation.py.
-    cases = {"chat lengths": (chat_lengths(1500, 102), 0.02), "long prompts": ([(2024, 8)] * 1500, 1.0)}
-    for case, (lengths, step_seconds) in cases.items():
-        with tempfile.TemporaryDirectory() as folder:
-            for name, value in measure(lengths, step_seconds, Path(folder)).items():
-                report.add(f"{case}: {name}", value)
+    options = parser.parse_args()
+    report = Report(options.output)
+    threads = {"renderer_num_workers": options.threads} if options.threads else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, log = Path(scratch), Path(scratch, "steps.log")
+        os.environ.update(ENVIRONMENT, STEP_LOG=str(log))
+        model = write_model(folder / "model")
+        bulk_generation.write_inputs(model, folder, documents=ROWS // bulk_generation.QUESTIONS, rows=ROWS)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            bare = process.submit(bulk_generation.start_bare, model, ENGINE, folder).result()
+        report_steps(report, "LLM.generate", log)
+        with running_fleet({NAME: {"model": model, "gpus": [], "engine": ENGINE | threads}}) as fleet:
+            ours = bulk_generation.fleet_seconds(fleet.redis_url, NAME, folder)
+        report_steps(report, "run", log)
+    bulk_generation.compare(report, bare, ours)
 
 
 if __name__ == "__main__":
