@@ -5,10 +5,8 @@ stands in for the model. An engine that is kept waiting takes more steps for the
 """
 
 import argparse
-import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -74,8 +72,7 @@ def main() -> None:
         os.environ.update(ENVIRONMENT, STEP_LOG=str(log))
         model = write_model(folder / "model")
         bulk_generation.write_inputs(model, folder, documents=ROWS // bulk_generation.QUESTIONS, rows=ROWS)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            bare = process.submit(bulk_generation.start_bare, model, ENGINE, folder).result()
+        bare = bulk_generation.start_bare(model, ENGINE, folder)
         report_steps(report, "LLM.generate", log)
         with running_fleet({NAME: {"model": model, "gpus": [], "engine": ENGINE | threads}}) as fleet:
             ours = bulk_generation.fleet_seconds(fleet.redis_url, NAME, folder)

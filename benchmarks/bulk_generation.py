@@ -151,7 +151,12 @@ def interactive_waits(
 
 
 def start_bare(model: str, engine: dict[str, Any], folder: Path) -> dict[str, float]:
-    """Needs its own process, so that the device is free afterwards."""
+    """In a process of its own, so that the device is free afterwards."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_start_bare_here, model, engine, folder).result()
+
+
+def _start_bare_here(model: str, engine: dict[str, Any], folder: Path) -> dict[str, float]:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from vllm import LLM
 
@@ -188,8 +193,7 @@ def main() -> None:
         write_inputs(
             options.model, folder, options.documents, options.document_tokens, options.rows, options.longest
         )
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            bare = process.submit(start_bare, options.model, options.engine, folder).result()
+        bare = start_bare(options.model, options.engine, folder)
         with running_fleet({NAME: {"model": options.model, "engine": options.engine}}) as fleet:
             compare(report, bare, fleet_seconds(fleet.redis_url, NAME, folder))
             for name, value in interactive_waits(
