@@ -62,6 +62,15 @@ async def test_no_engine_loads_beside_one_that_measures():
     assert await loads.end("b0") == ["a0", "b1"]
 
 
+async def test_models_that_state_their_cache_size_load_together_but_not_beside_one_that_measures():
+    stated = {"gpus": [0], "engine": {MEMORY: 0.2, "kv_cache_memory_bytes": GIB}}
+    loads = Loads(placed(machine(1), a=stated, b=stated, c={"gpus": [0], "engine": {MEMORY: 0.2}}))
+    assert await loads.begin() == ["a0", "b0"]
+    assert await loads.end("a0") == ["b0"]
+    assert await loads.end("b0") == ["c0"]
+    assert await loads.begin("a0") == ["c0"]
+
+
 async def test_after_a_failed_start_the_next_try_measures_again():
     loads = Loads(placed(machine(1), a={"replicas": 3}))
     await loads.begin()

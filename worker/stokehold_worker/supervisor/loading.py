@@ -3,6 +3,7 @@
 vLLM sizes its KV cache by how far the whole GPU's free memory falls while it loads, so it would count a
 neighbour's allocations as its own. An engine that measures therefore loads alone. Its siblings are told the
 size that it found, measure nothing, and load side by side. They also find the model compiled.
+Engines whose settings state the size measure nothing either.
 """
 
 from collections.abc import AsyncIterator
@@ -17,8 +18,12 @@ from stokehold_worker.supervisor.placement import Placement
 @dataclass(eq=False, slots=True)
 class Turn:
     placement: Placement
-    given_blocks: int | None  # of KV cache; None if it is to measure
+    given_blocks: int | None  # of KV cache, as a sibling found
     found_blocks: int | None = None  # the caller sets this once the engine is warm
+
+    @property
+    def measures(self) -> bool:
+        return self.given_blocks is None and not self.placement.model.engine.get("kv_cache_memory_bytes")
 
     @property
     def model(self) -> ModelSettings:
@@ -41,7 +46,7 @@ class Loading:
     @asynccontextmanager
     async def turn(self, placement: Placement) -> AsyncIterator[Turn]:
         key = (placement.model.model_dump_json(), *(gpu.id for gpu in placement.gpus))
-        await self._changes.until(lambda: self._may_load(placement, measures=key not in self._blocks))
+        await self._changes.until(lambda: self._may_load(Turn(placement, self._blocks.get(key))))
         turn = Turn(placement, self._blocks.get(key))
         self._turns.append(turn)
         try:
@@ -54,6 +59,6 @@ class Loading:
                 self._blocks.pop(key, None)
             self._changes.notify()
 
-    def _may_load(self, placement: Placement, *, measures: bool) -> bool:
-        neighbours = [turn for turn in self._turns if set(turn.placement.gpus) & set(placement.gpus)]
-        return not neighbours or (not measures and all(turn.given_blocks for turn in neighbours))
+    def _may_load(self, turn: Turn) -> bool:
+        neighbours = [other for other in self._turns if set(other.placement.gpus) & set(turn.placement.gpus)]
+        return not neighbours or not any(one.measures for one in [turn, *neighbours])
