@@ -4,11 +4,13 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+from filelock import FileLock
 
 from benchmarks.embedding.data import vector_table
 from benchmarks.support.common import running_fleet
@@ -61,7 +63,13 @@ class Vllm:
         if current_platform.is_cpu():
             environment.on_cpu()
 
-        self._llm = LLM(str(model), **{"runner": "pooling", "disable_log_stats": True} | engine)
+        load = partial(LLM, str(model), **{"runner": "pooling", "disable_log_stats": True} | engine)
+        compiled, first = model.with_suffix(".compiled"), None
+        with FileLock(model.with_suffix(".lock")):  # one engine compiles, and the others read its cache
+            if not compiled.exists():
+                first = load()
+                compiled.touch()
+        self._llm = first or load()
         self._tokenizer = self._llm.get_tokenizer()
         self._cut = {"truncation": True, "max_length": engine["max_model_len"]}
 
