@@ -1,6 +1,7 @@
 """Listing and cancelling jobs by filter."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from stokehold_core.store.backlogs import tenant_backlogs
 from stokehold_core.store.keys import inbox_keys
 from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.selection import Selection
+from stokehold_core.store.walk import Walk
 
 
 def listed(bench, limit=1000, **filter):
@@ -123,6 +125,22 @@ def test_a_search_that_takes_long_gives_short_pages_and_still_finds_all(bench, m
         job.cancel()
     assert bench.client.jobs(state="queued", newer_than=60).jobs == []
     assert listed(bench, state="queued", newer_than=60) == [jobs[-1].id]
+
+
+@pytest.mark.parametrize("tenant", [None, "ann"])
+@pytest.mark.parametrize(("older", "newer", "handed_back"), [(500, 20, 0), (20, 130, 0), (70, 70, 100)])
+def test_the_newest_jobs_are_found_without_reading_the_older_ones(bench, tenant, older, newer, handed_back):
+    jobs = [bench.submit(tenant=tenant) for _ in range(older + newer)]
+    for job in jobs[:older]:
+        age(bench, job, 3600)
+    worker = bench.worker()
+    taken = worker.claim(handed_back) if handed_back else []
+    worker.lease.release([(id, None) for id in taken])  # which puts the newest of them first
+    with mock.patch.object(Walk, "_read", autospec=True, side_effect=Walk._read) as read:
+        assert sorted(listed(bench, state="queued", newer_than=60)) == sorted(job.id for job in jobs[older:])
+    assert sum(call.args[2] for call in read.call_args_list) < newer + handed_back + 250
+    assert bench.client.cancel_jobs(newer_than=60).cancelled == newer
+    assert bench.survey().waiting == older
 
 
 def test_a_long_queue_is_cancelled_and_freed_and_later_jobs_are_left(bench):
