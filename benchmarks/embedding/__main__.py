@@ -67,6 +67,7 @@ def engine_arguments(config: dict[str, Any], limit: int, on_gpu: bool) -> dict[s
         "dtype": "bfloat16" if config["model_type"].startswith("gemma") else "float16",
         "max_num_seqs": 1024,
         "max_num_batched_tokens": _BATCH_TOKENS,
+        "enable_chunked_prefill": False,  # vLLM never ends an input of the full length that it has split
         "compilation_config": {"cudagraph_mode": "NONE"},  # vLLM's graphs end far below these batches
         "gpu_memory_utilization": 0.03,
         # Room for a batch and a quarter, where the model is causal. Other models take none of it.

@@ -138,6 +138,15 @@ async def test_qwen3_which_is_causal_matches_transformers(tmp_path):
         np.testing.assert_allclose((await assert_paths_agree(engine, TEXTS)).vectors, expected, atol=1e-4)
 
 
+async def test_a_causal_model_ends_an_input_of_its_full_length_that_takes_several_steps(tmp_path):
+    tiny_models.qwen3(tmp_path)
+    [states] = hidden_states(tmp_path, [LONG])
+    limits = {"max_model_len": len(states), "max_num_batched_tokens": len(states) // 2}
+    async with started(tmp_path, runner="pooling", **limits) as engine:
+        answer = await asyncio.wait_for(embed(engine, LONG), 30)
+    np.testing.assert_allclose(answer.vectors, unit(states[-1:]), atol=1e-4)
+
+
 async def test_a_qwen3_reranker_writes_pairs_into_its_template(tmp_path):
     tiny_models.qwen3(tmp_path, labels=1)
     template = "Query: {{ messages[0]['content'] }}\nDocument: {{ messages[1]['content'] }}\nRelevant?"

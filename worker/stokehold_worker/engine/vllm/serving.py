@@ -20,7 +20,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from stokehold_core.extras import missing
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments, environment, packed, versions
+from stokehold_worker.engine.vllm import arguments, environment, packed, pooling_scheduler, versions
 from stokehold_worker.engine.vllm.access import Access
 from stokehold_worker.engine.vllm.source import Source
 from stokehold_worker.engine.vllm.tokens import Tokens
@@ -55,14 +55,9 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     activation = versions.take_over_activation(source.config, table)
     args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
     validate_parsed_serve_args(args)
-    if model.packed and not current_platform.is_cpu() and args.max_num_batched_tokens is None:
-        config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
-        if (
-            config.runner_type == "pooling"
-            and not config.is_multimodal_model
-            and not config.is_attention_free
-        ):
-            args.max_num_batched_tokens = packed.batch_tokens(config)
+    config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
+    if config.runner_type == "pooling":
+        _fill_in_for_pooling(args, model, config)
     if args.enforce_eager and current_platform.is_cpu():
         environment.without_compiler()
     if args.enable_lora and current_platform.is_cpu():
@@ -85,6 +80,15 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
         handlers = State()
         await versions.init_app_state(llm, handlers, args, tasks)
         yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation)
+
+
+def _fill_in_for_pooling(args: Any, model: ModelSettings, config: Any) -> None:
+    """Defaults that depend on what vLLM finds the model to be."""
+    if config.is_chunked_prefill_supported and args.scheduler_cls is None:
+        args.scheduler_cls = pooling_scheduler.NAME
+    may_pack = model.packed and not (config.is_multimodal_model or config.is_attention_free)
+    if may_pack and not current_platform.is_cpu() and args.max_num_batched_tokens is None:
+        args.max_num_batched_tokens = packed.batch_tokens(config)
 
 
 def _limit_to_positions(config: Any) -> None:
