@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -64,9 +65,10 @@ def test_rows_that_share_nothing_are_cut_at_the_usual_size():
     assert cut(prompts, sort=False) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 
-def test_a_task_is_capped_in_bytes_but_always_holds_a_row():
-    texts = ["a" * (TASK_BYTES // 2)] * 3 + ["b" * (2 * TASK_BYTES), "c"]
-    assert cut(texts, sort=False, kind="embed") == cut(texts, sort=False) == [[0, 1], [2], [3], [4]]
+@pytest.mark.parametrize(("kind", "most"), [("generate", TASK_BYTES), ("embed", TASK_BYTES // 4)])
+def test_a_task_is_capped_in_bytes_but_always_holds_a_row(kind, most):
+    texts = ["a" * (most // 2)] * 3 + ["b" * (2 * most), "c"]
+    assert cut(texts, sort=False, kind=kind) == [[0, 1], [2], [3], [4]]
 
 
 @given(st.lists(st.text("ab", max_size=3), max_size=40), st.integers(1, 6), st.integers(1, 20))

@@ -9,6 +9,8 @@ from stokehold.bulk.plan.prefixes import prefix_hashes, prompts, shared_blocks
 from stokehold.bulk.work import Rows, Target
 
 TASK_BYTES = 2**22
+# Rows that no group holds together. A task is tokenised whole before it runs, and Redis syncs it whole.
+_POOLING_TASK_BYTES = 2**20
 
 # How many rows a task should hold, and how many it may hold to keep a group together.
 TaskSize = Callable[[Target], tuple[int, int]]
@@ -41,7 +43,8 @@ def _cut(rows: Rows, task_size: TaskSize, *, may_go_on: bool) -> Generator[Rows,
 
 def _first_task(rows: Rows, usual: int, most: int) -> int:
     """How many of these rows it takes."""
-    fitting = int(np.searchsorted(np.cumsum(rows.sizes[:most]), TASK_BYTES, "right"))
+    most_bytes = TASK_BYTES if rows.are_prompts else _POOLING_TASK_BYTES
+    fitting = int(np.searchsorted(np.cumsum(rows.sizes[:most]), most_bytes, "right"))
     longest = max(1, fitting)
     end = min(usual, longest)
     if not rows.are_prompts or _shared_at(rows, range(end, end + 1)) == [0]:
