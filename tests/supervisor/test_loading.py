@@ -71,6 +71,13 @@ async def test_models_that_state_their_cache_size_load_together_but_not_beside_o
     assert await loads.begin("a0") == ["c0"]
 
 
+async def test_the_replicas_of_a_share_load_alone_since_each_sleeps_as_it_starts():
+    loads = Loads(placed(machine(1), a={"replicas": 3, "share": "card"}))
+    assert await loads.begin() == ["a0"]
+    assert await loads.end("a0") == ["a1"]
+    assert await loads.end("a1") == ["a2"]
+
+
 async def test_after_a_failed_start_the_next_try_measures_again():
     loads = Loads(placed(machine(1), a={"replicas": 3}))
     await loads.begin()

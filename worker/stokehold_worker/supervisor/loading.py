@@ -4,6 +4,9 @@ vLLM sizes its KV cache by how far the whole GPU's free memory falls while it lo
 neighbour's allocations as its own. An engine that measures therefore loads alone. Its siblings are told the
 size that it found, measure nothing, and load side by side. They also find the model compiled.
 Engines whose settings state the size measure nothing either.
+
+An engine of a share always loads alone. It sleeps once as it starts, and vLLM fails a sleep during which
+the GPU's free memory falls.
 """
 
 from collections.abc import AsyncIterator
@@ -22,8 +25,9 @@ class Turn:
     found_blocks: int | None = None  # the caller sets this once the engine is warm
 
     @property
-    def measures(self) -> bool:
-        return self.given_blocks is None and not self.placement.model.engine.get("kv_cache_memory_bytes")
+    def loads_alone(self) -> bool:
+        model = self.placement.model
+        return bool(model.share) or not (self.given_blocks or model.engine.get("kv_cache_memory_bytes"))
 
     @property
     def model(self) -> ModelSettings:
@@ -61,4 +65,4 @@ class Loading:
 
     def _may_load(self, turn: Turn) -> bool:
         neighbours = [other for other in self._turns if set(other.placement.gpus) & set(turn.placement.gpus)]
-        return not neighbours or not any(one.measures for one in [turn, *neighbours])
+        return not neighbours or not any(one.loads_alone for one in [turn, *neighbours])
