@@ -132,7 +132,7 @@ async def test_cancelled_texts_never_reach_the_device():
     assert device.batches == [[1], [4]]
 
 
-@pytest.mark.parametrize(("seconds_per_token", "settled"), [(2e-3, 16), (1e-4, 304), (1e-9, 1024)])
+@pytest.mark.parametrize(("seconds_per_token", "settled"), [(2e-3, 16), (1e-4, 256), (1e-9, 1024)])
 async def test_batches_grow_to_what_the_device_does_in_the_time_allowed(seconds_per_token, settled):
     batcher = batcher_on(device := Device(seconds_per_token), 16, max_tokens=1024)
     await submit(batcher, dict.fromkeys(range(1000), 8))
@@ -140,11 +140,11 @@ async def test_batches_grow_to_what_the_device_does_in_the_time_allowed(seconds_
 
 
 @pytest.mark.parametrize("launch_seconds", [0.008, 0.016, 0.019, 0.04])
-@pytest.mark.parametrize("length", [100, 900, 1500])
+@pytest.mark.parametrize("length", [100, 900, 1500, 2500, 6500])
 async def test_batches_outgrow_their_launch_however_slow_the_host(launch_seconds, length):
     device = Device(seconds_per_token := 1 / 1.6e6, launch_seconds)
     await submit(Batcher(device.step, 2, GPU_PACE), dict.fromkeys(range(2_000_000 // length), length))
-    assert launch_seconds < device.sizes[-2] * seconds_per_token < max(0.025, 1.7 * launch_seconds)
+    assert launch_seconds < device.sizes[-2] * seconds_per_token < max(0.025, 1.85 * launch_seconds)
 
 
 async def test_a_failure_ends_running_waiting_and_later_work():

@@ -8,6 +8,7 @@ import logging
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.vllm.packed.batcher import VALUES_IN_A_BATCH
 from stokehold_worker.engine.vllm.packed.check import Ordinary, find_difference
 from stokehold_worker.engine.vllm.packed.path import NotCovered, PackedPath
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
@@ -17,7 +18,6 @@ __all__ = ["PackedPath", "attach", "batch_tokens", "engine_arguments"]
 logger = logging.getLogger(__name__)
 
 _EXTENSION = f"{__name__}.extension.PackedExtension"
-_VALUES_IN_A_BATCH = 2**25  # tokens times the model's width, which keeps activations near 1 GB
 
 
 def engine_arguments(model: ModelSettings) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
 
 def batch_tokens(config: Any) -> int:
     """The default `max_num_batched_tokens` on a GPU. vLLM compiles the model for batches up to that size."""
-    tokens = min(65_536, max(8192, _VALUES_IN_A_BATCH // config.get_hidden_size()))
+    tokens = min(65_536, max(8192, VALUES_IN_A_BATCH // config.get_hidden_size()))
     # Unless vLLM can run an input in parts, it refuses a batch that is shorter than the longest.
     return int(tokens if config.is_chunked_prefill_supported else max(tokens, config.max_model_len))
 

@@ -7,7 +7,7 @@ import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
 MAX_INPUTS = 1024  # in one batch
+VALUES_IN_A_BATCH = 2**25  # tokens times the model's width, which keeps activations near 1 GB
 
-# A GPU waits for the host unless a batch lasts well beyond its launch, so a slow host gets longer batches.
+# With no CUDA graph, a GPU waits for the host unless a batch lasts well beyond its launch.
 _LAUNCH_MARGIN, _MAX_STRETCHED_SECONDS = 1.5, 0.1
 
 
@@ -52,6 +53,16 @@ class Pace:
     min_tokens: int  # below this, the cost of starting a batch outweighs its work
     max_tokens: int  # bounds the memory of activations
 
+    def within(self, tokens: int) -> "Pace":
+        return replace(self, min_tokens=min(self.min_tokens, tokens), max_tokens=min(self.max_tokens, tokens))
+
+    @property
+    def sizes(self) -> list[int]:
+        """The budgets that a batch may have, in tokens. They are few, so that each can have a CUDA graph."""
+        doublings = range(self.max_tokens.bit_length())
+        ladder = [self.min_tokens * halves * 2**doubling // 2 for doubling in doublings for halves in (2, 3)]
+        return [size for size in ladder if size < self.max_tokens] + [self.max_tokens]
+
 
 GPU_PACE = Pace(depth=2, seconds=0.02, min_tokens=2048, max_tokens=65_536)
 CPU_PACE = Pace(depth=1, seconds=0.08, min_tokens=128, max_tokens=4096)
@@ -71,6 +82,7 @@ class _Request:
 
 @dataclass(slots=True)
 class _Batch:
+    budget: int = 0  # in tokens
     spans: list[tuple[_Request, int, int]] = field(default_factory=list)  # each with its first and end input
     inputs: int = 0
     tokens: int = 0
@@ -159,14 +171,14 @@ class Batcher:
 
     def _cut(self) -> _Batch:
         """Of one priority, so that urgent inputs do not wait for others in their own batch."""
-        batch = _Batch()
+        batch = _Batch(self._budget)
         while self._waiting:
             request = self._waiting[0]
             if batch.spans and request.priority != batch.spans[0][0].priority:
                 break
             if not request.finished.cancelled():
                 first, starts = request.sent, request.starts
-                end = bisect_right(starts, starts[first] + self._budget - batch.tokens) - 1
+                end = bisect_right(starts, starts[first] + batch.budget - batch.tokens) - 1
                 if not batch.spans:
                     end = max(end, first + 1)  # an input longer than the budget runs alone
                 end = min(end, first + MAX_INPUTS - batch.inputs)
@@ -178,7 +190,7 @@ class Batcher:
                 if request.sent < len(request.outputs):
                     break
             heapq.heappop(self._waiting)
-        batch.is_full = 2 * batch.tokens >= self._budget or batch.inputs == MAX_INPUTS
+        batch.is_full = 2 * batch.tokens >= batch.budget or batch.inputs == MAX_INPUTS
         return batch
 
     def _deliver(self, batch: _Batch, data: bytes) -> None:
@@ -198,7 +210,9 @@ class Batcher:
         allowed = max(pace.seconds, min(_LAUNCH_MARGIN * finished.launch_seconds, _MAX_STRETCHED_SECONDS))
         # A small, quick batch is mostly fixed cost, and says little about a full one.
         if finished.seconds > allowed or batch.is_full:
-            affordable = batch.tokens * allowed / max(finished.seconds, 1e-6)
-            # Few distinct sizes let the device's allocator reuse its blocks. Rounding down would undo growth.
-            rounded = math.ceil(affordable / pace.min_tokens) * pace.min_tokens
-            self._budget = min(rounded, pace.max_tokens)
+            # While the device waits for the launch, more tokens are free. The whole budget then counts,
+            # or it would never grow to hold a second long input.
+            is_launch_bound = batch.is_full and finished.launch_seconds > 0.9 * finished.seconds
+            tokens = max(batch.tokens, batch.budget) if is_launch_bound else batch.tokens
+            affordable = tokens * allowed / max(finished.seconds, 1e-6)
+            self._budget = min(pace.sizes, key=lambda size: abs(math.log(size / affordable)))

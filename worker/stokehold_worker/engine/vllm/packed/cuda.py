@@ -1,4 +1,4 @@
-"""The model on a GPU: batches are queued ahead, and small ones replay a CUDA graph."""
+"""The model on a GPU: batches are queued ahead, and replay a CUDA graph where one fits."""
 
 import time
 from collections import deque
@@ -9,12 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stokehold_worker.engine.vllm.packed.batcher import Finished
+from stokehold_worker.engine.vllm.packed.batcher import GPU_PACE, MAX_INPUTS, VALUES_IN_A_BATCH, Finished
 from stokehold_worker.engine.vllm.packed.check import distance
 from stokehold_worker.engine.vllm.packed.model import Batch, Model, sample_batch
 
-# Up to about here, launching a pass's kernels one by one takes longer than running them.
-_GRAPH_TOKENS = (32, 128, 256, 512, 1024, 2048)
+_SMALL_GRAPHS = (32, 128, 256, 512, 1024)  # in tokens; the batcher's budgets have graphs too
+# Running this many tokens takes about as long as launching a pass's kernels one by one, so more padding
+# is not worth it. No input of a graph is longer either, since FlashAttention 2 pays for the longest.
+_MOST_PADDING = 2048
+_ROOM_FOR_LARGE_GRAPHS = 4 * 2**30  # bytes free; they keep activations of their own, beside vLLM's
 _GRAPH_TOKENS_PER_INPUT = 8  # a graph has room for as many inputs as fill it at this length
 
 
@@ -24,6 +27,13 @@ class _Graph(NamedTuple):
     graph: Any
     flat: Tensor
     hidden: Tensor
+
+    def fits(self, batch: Batch) -> bool:
+        return (
+            0 <= self.tokens - len(batch.ids) <= _MOST_PADDING
+            and len(batch.lengths) < self.inputs
+            and batch.lengths.max() <= _MOST_PADDING
+        )
 
 
 class CudaRunner:
@@ -37,7 +47,7 @@ class CudaRunner:
         """Queue a batch and its copies on the GPU, and return without waiting for it."""
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         tokens, inputs = len(batch.ids), len(batch.lengths)
-        graph = next((g for g in self._graphs if tokens <= g.tokens and inputs < g.inputs), None)
+        graph = next((graph for graph in self._graphs if graph.fits(batch)), None)
         flat = _pinned(batch.lay_out(graph.tokens, graph.inputs) if graph else batch.lay_out(tokens, inputs))
         began.record()
         launch_began = time.perf_counter()
@@ -57,10 +67,12 @@ class CudaRunner:
         ended.synchronize()
         return Finished(outputs.numpy().tobytes(), began.elapsed_time(ended) / 1000, launch_seconds)
 
-    def use_graphs(self, max_tokens: int, tolerance: float) -> str:
+    def use_graphs(self, max_tokens: int, hidden_size: int, tolerance: float) -> str:
         """Captures graphs, and keeps them if they give the plain pass's outputs. Says what became of it."""
-        sizes = [tokens for tokens in _GRAPH_TOKENS if tokens <= max_tokens]
-        samples = [sample_batch([13] * (tokens // 16) + [spare]) for tokens in sizes for spare in (1, 6)]
+        has_room = torch.cuda.mem_get_info()[0] >= _ROOM_FOR_LARGE_GRAPHS
+        most = min(max_tokens, max(GPU_PACE.min_tokens, VALUES_IN_A_BATCH // hidden_size if has_room else 0))
+        sizes = sorted(size for size in {*_SMALL_GRAPHS, *GPU_PACE.within(max_tokens).sizes} if size <= most)
+        samples = [_nearly_full(tokens, last) for tokens in sizes for last in (1, 6)]
         expected = np.concatenate([self._run(sample) for sample in samples])
         try:
             self._graphs = self._capture(sizes)
@@ -71,7 +83,7 @@ class CudaRunner:
             self._graphs = []
             self._running.clear()
             return f"no CUDA graphs ({error})"
-        return "CUDA graphs"
+        return f"CUDA graphs up to {sizes[-1]} tokens"
 
     def _run(self, batch: Batch) -> NDArray[np.float32]:
         self.start(batch)
@@ -83,15 +95,22 @@ class CudaRunner:
         # Largest first, so that the others fit in its memory. A failed capture does not restore the stream.
         with torch.cuda.stream(stream):
             for tokens in reversed(sizes):
-                inputs = tokens // _GRAPH_TOKENS_PER_INPUT + 1
-                flat = torch.from_numpy(sample_batch([1]).lay_out(tokens, inputs)).to(self._device)
-                graph = torch.cuda.CUDAGraph()
-                self._model.hidden_states(flat, tokens, tokens)  # kernels must be loaded before a capture
+                inputs = min(tokens // _GRAPH_TOKENS_PER_INPUT, MAX_INPUTS) + 1
+                flat = torch.from_numpy(_nearly_full(tokens, 1).lay_out(tokens, inputs)).to(self._device)
+                graph, longest = torch.cuda.CUDAGraph(), min(tokens, _MOST_PADDING)
+                self._model.hidden_states(flat, tokens, longest)  # kernels must be loaded before a capture
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    hidden = self._model.hidden_states(flat, tokens, tokens)
+                    hidden = self._model.hidden_states(flat, tokens, longest)
                 graphs.append(_Graph(tokens, inputs, graph, flat, hidden))
         torch.cuda.synchronize()
         return graphs[::-1]
+
+
+def _nearly_full(tokens: int, last: int) -> Batch:
+    """Short inputs that fit the graph of this size. The last one has `last` tokens."""
+    inputs = min(tokens // 16, MAX_INPUTS - 1)
+    length = (tokens - min(3 * tokens // 16, _MOST_PADDING // 2)) // max(1, inputs)
+    return sample_batch([length] * inputs + [last])
 
 
 def _pinned(flat: NDArray[np.int32]) -> Tensor:

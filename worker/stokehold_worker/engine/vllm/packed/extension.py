@@ -49,5 +49,6 @@ def _load(model_runner: Any, config: Any, task: str) -> tuple[CpuRunner | CudaRu
     max_tokens = config.scheduler_config.max_num_batched_tokens  # a compiled model takes no more
     description = "compiled" if config.compilation_config.mode else "not compiled"
     if isinstance(runner, CudaRunner):
-        description += f", {runner.use_graphs(max_tokens, tolerance(config.model_config))}"
+        hidden_size, allowed = config.model_config.get_hidden_size(), tolerance(config.model_config)
+        description += f", {runner.use_graphs(max_tokens, hidden_size, allowed)}"
     return runner, Facts(width, on_gpu, max_tokens, window, description)

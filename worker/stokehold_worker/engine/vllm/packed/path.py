@@ -1,7 +1,6 @@
 """The packed path's side in the worker: it loads the path, and gives it up if a batch fails."""
 
 import asyncio
-import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,12 +39,7 @@ class PackedPath:
         # A narrow model ends a task in less time than the next needs to arrive and be tokenised.
         self.slots = (16_384 if facts.width < 768 else 8192) if facts.on_gpu else 512
         pace = GPU_PACE if facts.on_gpu else CPU_PACE
-        pace = dataclasses.replace(
-            pace,
-            min_tokens=min(pace.min_tokens, facts.max_tokens),
-            max_tokens=min(pace.max_tokens, facts.max_tokens),
-        )
-        self.batcher = Batcher(step, facts.width, pace)
+        self.batcher = Batcher(step, facts.width, pace.within(facts.max_tokens))
         self._is_dead = is_dead
         self._has_reported = False
         self._watcher = asyncio.create_task(self._watch())
