@@ -67,7 +67,6 @@ class VllmEngine:
             raise failures.explain(error, reported, gpus_were_busy) from error
         finally:
             gc.enable()
-        gc.collect()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         return engine

@@ -5,6 +5,7 @@ which is safe where a fork of the worker, with its threads, is not.
 """
 
 import os
+import sys
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
@@ -32,7 +33,8 @@ def is_wanted() -> bool:
 
 def begin() -> None:
     """Returns at once. Call it before vLLM is imported here."""
-    forkserver.set_forkserver_preload(["vllm.v1.engine.core"])
+    main = sys.modules["__main__"].__spec__  # a forked process imports it again
+    forkserver.set_forkserver_preload([*([main.name] if main else []), f"{__package__}.fork_server"])
     forkserver.ensure_running()
 
 
