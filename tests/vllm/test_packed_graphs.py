@@ -25,7 +25,7 @@ class Gpu:
         self.graph_pool_handle = self.Stream = self.synchronize = lambda: None
         self.stream, self.CUDAGraph = contextlib.nullcontext, SimpleNamespace
 
-    def Event(self, enable_timing):  # noqa: N802
+    def Event(self, enable_timing):
         return SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda _: 1)
 
     @contextlib.contextmanager

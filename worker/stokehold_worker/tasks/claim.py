@@ -70,4 +70,5 @@ class Claimer:
             return _NO_ROOM
         free = self.slots - self.held.interactive_slots
         counted_bulk = min(self.held.bulk_slots, self.slots - self.slots // 4)
-        return Room(interactive=max(0, free - counted_bulk), bulk=max(0, free - self.held.bulk_slots))
+        for_bulk = free - self.held.bulk_slots - self.held.unstored_slots
+        return Room(interactive=max(0, free - counted_bulk), bulk=max(0, for_bulk))

@@ -45,7 +45,7 @@ class Cycle:
         self.decoder = Decoder(model, deliver)
         self.runner = Runner(engine, loop, model, self.events.append, wake)
         self.recorder = Recorder(lease, self.held, self.events, self.runner.abort, send_canvas)
-        self._retry_at = 0.0
+        self._wake, self._retry_at = wake, 0.0
 
     def run(self) -> bool:
         """Returns whether it went through."""
@@ -74,9 +74,13 @@ class Cycle:
             self.claimer.watch()  # only now, so that the engine does not wait for it
             self.recorder.store()
             self.lease.renew_if_due()
+        if self.recorder.is_behind:
+            self._wake()  # and not a loop here, since Celery's must first hear of urgent work
 
     def close(self, blame: Blame | None) -> None:
         """Store what has ended, and hand back the rest."""
         self.recorder.store()
+        while self.recorder.is_behind:
+            self.recorder.store()
         self.lease.close(blame)
         self.recorder.drop_all()

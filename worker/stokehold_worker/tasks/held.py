@@ -21,6 +21,10 @@ class HeldTask:
     slots: int = 0  # one for each of its requests that is still in the engine
     time_start: float = field(default_factory=time.time)
 
+    @property
+    def is_bulk(self) -> bool:
+        return self.record["step"] == PRIORITY_STEPS["bulk"]
+
     # What Celery's worker state and `inspect` expect of a request.
 
     @property
@@ -50,6 +54,7 @@ class HeldTasks(dict[str, HeldTask]):
     running = 0  # tasks in the engine
     bulk_slots = 0  # slots that bulk work fills
     interactive_slots = 0  # slots that the other priorities fill
+    unstored_slots = 0  # that ended bulk tasks keep from other bulk work, until their outcomes are stored
 
     def mark_running(self, task: HeldTask, slots: int) -> None:
         task.running = True
@@ -67,7 +72,7 @@ class HeldTasks(dict[str, HeldTask]):
 
     def add_slots(self, task: HeldTask, count: int) -> None:
         task.slots += count
-        if task.record["step"] == PRIORITY_STEPS["bulk"]:
+        if task.is_bulk:
             self.bulk_slots += count
         else:
             self.interactive_slots += count

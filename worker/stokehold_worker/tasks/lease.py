@@ -20,7 +20,7 @@ from stokehold_core.store.scripts import Scripts
 # finish.lua takes an outcome for every job, and ignores it where the job has one already.
 _IF_NONE_IS_STORED = Outcome("the job ended, but Redis lost its outcome", "engine_error")
 
-_STAGED_BYTES = 2**18  # a smaller outcome is not worth a second round trip
+STAGED_BYTES = 2**18  # a smaller outcome is not worth a second round trip
 _STAGED_SECONDS = 60  # for one whose worker dies before it can finish the job
 
 
@@ -120,7 +120,7 @@ class Lease:
 
     def _stage(self, job_id: str, outcome: Outcome) -> bool:
         """Write a large success by a plain SET, which costs Redis less than a script's argument does."""
-        if outcome.code or len(outcome.text) < _STAGED_BYTES:
+        if outcome.code or len(outcome.text) < STAGED_BYTES:
             return False
         try:
             self._redis.set(key("staged", self._id, job_id), outcome.text, ex=_STAGED_SECONDS)

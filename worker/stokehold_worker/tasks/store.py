@@ -10,12 +10,13 @@ from stokehold_worker.celery.signals import TaskSignals
 from stokehold_worker.tasks import events
 from stokehold_worker.tasks.decode import Work
 from stokehold_worker.tasks.held import HeldTask, HeldTasks
-from stokehold_worker.tasks.lease import Ending, Lease
+from stokehold_worker.tasks.lease import STAGED_BYTES, Ending, Lease
 from stokehold_worker.tasks.streams import Streams
 
 logger = logging.getLogger(__name__)
 
 _OUTCOMES_PER_CALL = 256
+_BULK_BYTES_PER_TURN = 2**22  # of large outcomes; an urgent job may wait for this many to be written
 
 
 class Recorder:
@@ -34,6 +35,9 @@ class Recorder:
         self._abort, self._send_canvas = abort, send_canvas
         self._streams = Streams(lease)
         self._endings: dict[HeldTask, Ending] = {}
+        self._large: dict[
+            HeldTask, int
+        ] = {}  # the bulk tasks among them with a large outcome, and their slots
         self._to_hand_back: dict[str, float | None] = {}  # job id: the time before which it must not run
 
     def admit(self, decoded: list[Work | events.Event]) -> list[Work]:
@@ -53,14 +57,22 @@ class Recorder:
                 self._inbox.append(item)
         return to_run
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._large)
+
     def store(self) -> None:
+        """Large bulk outcomes go last and a few at a time, so call it again while it `is_behind`."""
         self.read_events()
         if self._held.in_doubt:
             self._reconcile()
         for job_id in self._streams.send():
             self._hand_back(job_id)
-        while self._endings:
-            self._store_endings()
+        small = (task for task in list(self._endings) if task not in self._large)
+        while batch := list(islice(small, _OUTCOMES_PER_CALL)):
+            self._store_endings(batch)
+        if self._large:
+            self._store_endings(self._next_large())
         if self._to_hand_back:
             self._lease.release(self._to_hand_back.items())
             self._to_hand_back.clear()
@@ -93,6 +105,9 @@ class Recorder:
             self._drop(task)
 
     def _end(self, task: HeldTask, outcome: Outcome | None) -> None:
+        if task.is_bulk and outcome and len(outcome.text) >= STAGED_BYTES:
+            self._large[task] = task.slots
+            self._held.unstored_slots += task.slots
         self._held.mark_ended(task)
         self._endings[task] = Ending(task.id, outcome, task.canvas is not None, self._streams.close(task))
 
@@ -108,8 +123,12 @@ class Recorder:
         self._held.mark_ended(task)
         self.signals.on_hand_back(task)
         self._streams.close(task)
-        self._endings.pop(task, None)
+        self._forget_ending(task)
         del self._held[task.id]
+
+    def _forget_ending(self, task: HeldTask) -> None:
+        self._endings.pop(task, None)
+        self._held.unstored_slots -= self._large.pop(task, 0)
 
     def _reconcile(self) -> None:
         """Agree with Redis on what is held, after a lost reply or lost data."""
@@ -120,14 +139,24 @@ class Recorder:
             self._drop(self._held[job_id])
         self._held.in_doubt = False
 
-    def _store_endings(self) -> None:
-        batch = list(islice(self._endings.items(), _OUTCOMES_PER_CALL))
-        not_ours = self._lease.finish([ending for _, ending in batch])
-        for task, (_, outcome, canvas_follows, _) in batch:
+    def _next_large(self) -> list[HeldTask]:
+        tasks, size = [], 0
+        for task in self._large:
+            tasks.append(task)
+            outcome = self._endings[task].outcome
+            size += len(outcome.text) if outcome else 0
+            if size >= _BULK_BYTES_PER_TURN:
+                break
+        return tasks
+
+    def _store_endings(self, tasks: list[HeldTask]) -> None:
+        endings = [self._endings[task] for task in tasks]
+        not_ours = self._lease.finish(endings)
+        for task, (_, outcome, canvas_follows, _) in zip(tasks, endings, strict=True):
             if task.id in not_ours:
                 self._drop(task)
                 continue
-            del self._endings[task]
+            self._forget_ending(task)
             self.signals.on_end(task, outcome)
             if outcome:
                 level = logging.INFO if outcome.code else logging.DEBUG
