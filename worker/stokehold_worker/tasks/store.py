@@ -35,9 +35,7 @@ class Recorder:
         self._abort, self._send_canvas = abort, send_canvas
         self._streams = Streams(lease)
         self._endings: dict[HeldTask, Ending] = {}
-        self._large: dict[
-            HeldTask, int
-        ] = {}  # the bulk tasks among them with a large outcome, and their slots
+        self._large: dict[HeldTask, int] = {}  # the slots of each bulk task among them with a large outcome
         self._to_hand_back: dict[str, float | None] = {}  # job id: the time before which it must not run
 
     def admit(self, decoded: list[Work | events.Event]) -> list[Work]:
