@@ -1,15 +1,17 @@
 """Throughput and idle latency: the fleet against bare `AsyncLLM`, `vllm serve` and the usual Celery recipe.
 
 Each contender gets the same requests and engine arguments, and is timed while the others are idle.
+Each round has new requests, and a figure is the median of the rounds.
 """
 
 import argparse
 import json
 import os
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,31 +44,32 @@ DIFFERENCES = [
 
 class Contender(NamedTuple):
     wait_until_ready: Callable[[], object]
-    measure: Callable[[], None]
+    measure: Callable[[Plan], None]
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.report = options, Report(options.output)
         self.model, self.engine = options.model, options.engine
+        self.rounds: dict[str, list[float]] = defaultdict(list)  # each figure, in each round
 
-    @cached_property
-    def plan(self) -> Plan:
-        options = self.options
-        load = chat_work(self.model, options.requests, 1, options.longest)
+    def plan(self, number: int) -> Plan:
+        options, seed = self.options, 4 * number
+        load = chat_work(self.model, options.requests, seed + 1, options.longest)
         return Plan(
-            warm_up=chat_work(self.model, options.requests // 4, 0, longest=24),
+            warm_up=chat_work(self.model, options.requests // 4, seed, longest=24),
             load=load,
             recipe=load[: options.recipe_requests],
-            idle=chat_work(self.model, options.idle_requests, 2, longest=24),
+            idle=chat_work(self.model, options.idle_requests, seed + 2, longest=24),
+            chats=chat_work(self.model, options.chats, seed + 3, options.longest),
         )
 
     @contextmanager
     def bare(self) -> Iterator[Contender]:
         remote = Remote(contenders.Bare, self.model, self.engine)
 
-        def measure() -> None:
-            self._add("bare", remote.send("measure", self.plan).wait(PATIENCE_SECONDS))
+        def measure(plan: Plan) -> None:
+            self._add("bare", remote.send("measure", plan).wait(PATIENCE_SECONDS))
 
         try:
             yield Contender(lambda: remote.wait(PATIENCE_SECONDS), measure)
@@ -75,38 +78,41 @@ class Benchmark:
 
     @contextmanager
     def serve(self) -> Iterator[Contender]:
-        def measure() -> None:
-            completion_tokens(server.url, NAME, self.plan.warm_up)
-            self.report.add("serve tokens/s", completion_tokens(server.url, NAME, self.plan.load).per_second)
+        def measure(plan: Plan) -> None:
+            completion_tokens(server.url, NAME, plan.warm_up)
+            self._add("serve", {"tokens/s": completion_tokens(server.url, NAME, plan.load).per_second})
             if self.options.chats:
-                self._chat_over_http("serve", server.url)
+                self._chat_over_http("serve", server.url, plan)
 
         with running_vllm_serve(self.model, self.engine, name=NAME, wait=False) as server:
             yield Contender(server.wait_until_ready, measure)
 
     @contextmanager
     def fleet(self) -> Iterator[Contender]:
-        def measure() -> None:
+        def measure(plan: Plan) -> None:
             with self._cpu_profile("fleet"):
-                self._add("fleet", contenders.through_fleet(fleet.redis_url, NAME, self.plan))
+                self._add("fleet", contenders.through_fleet(fleet.redis_url, NAME, plan))
             if self.options.chats:
                 with running_gateway(fleet) as gateway, self._cpu_profile("gateway"):
-                    self._chat_over_http("gateway", gateway.url)
+                    self._chat_over_http("gateway", gateway.url, plan)
 
         with running_fleet({NAME: {"model": self.model, "engine": self.engine}}, wait=False) as fleet:
             yield Contender(fleet.wait_until_ready, measure)
 
     def run(self, names: Sequence[str]) -> None:
-        """Load these contenders at once, then time them one after another."""
+        """Load these contenders at once, then time them in turn."""
         with ExitStack() as running:
             loading = [running.enter_context(getattr(self, name)()) for name in names]
             for contender in loading:
                 contender.wait_until_ready()
-            for contender in loading:
-                contender.measure()
+            for plan in map(self.plan, range(self.options.rounds)):
+                for contender in loading:
+                    contender.measure(plan)
 
     def compare(self) -> None:
-        figures = self.report.figures
+        figures = {name: statistics.median(values) for name, values in self.rounds.items()}
+        for name, median in figures.items():
+            self.report.add(f"{name}, median", median)
         for ours, theirs in RATIOS:
             if ours in figures and theirs in figures:
                 self.report.add(f"{ours} / {theirs}", figures[ours] / figures[theirs])
@@ -114,17 +120,19 @@ class Benchmark:
             if ours in figures and theirs in figures:
                 self.report.add(f"{ours} - {theirs}", figures[ours] - figures[theirs])
 
-    def _chat_over_http(self, server: str, url: str) -> None:
-        chat_tokens(url, NAME, self.plan.warm_up[:64])
-        first_token = first_token_seconds(url, NAME, [prompt for prompt, _ in self.plan.idle[:60]])
-        rate = chat_tokens(url, NAME, chat_work(self.model, self.options.chats, 3, self.options.longest))
+    def _chat_over_http(self, server: str, url: str, plan: Plan) -> None:
+        chat_tokens(url, NAME, plan.warm_up[:64])
+        first_token = first_token_seconds(url, NAME, [prompt for prompt, _ in plan.idle[:60]])
+        rate = chat_tokens(url, NAME, plan.chats)
         self._add(
             server, {"chat first token ms": first_token * 1e3, "streamed chat tokens/s": rate.per_second}
         )
 
     def _add(self, contender: str, figures: dict[str, float]) -> None:
         for name, value in figures.items():
-            self.report.add(f"{contender} {name}", value)
+            values = self.rounds[f"{contender} {name}"]
+            values.append(round(value, 2))
+            self.report.add(f"{contender} {name}", values)
 
     @contextmanager
     def _cpu_profile(self, contender: str) -> Iterator[None]:
@@ -150,6 +158,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--engine", type=json.loads, default={}, help="engine arguments for all, as JSON")
     add("--only", nargs="+", choices=["bare", "serve", "fleet"], default=["bare", "serve", "fleet"])
     add("--together", action="store_true", help="load all at once, if `engine` leaves room on the card")
+    add("--rounds", type=int, default=3, help="they are interleaved only with --together")
     add("--requests", type=int, default=2048)
     add("--recipe-requests", type=int, default=192, help="the first so many; the recipe is too slow for all")
     add("--idle-requests", type=int, default=300)

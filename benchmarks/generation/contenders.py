@@ -28,6 +28,7 @@ class Plan:
     load: Work
     recipe: Work
     idle: Work
+    chats: Work
 
 
 async def throughput(ask: Ask, work: Work, at_once: int | None = None) -> float:
@@ -74,6 +75,7 @@ class Bare:
 
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **engine))
         gc.set_threshold(50_000)  # as the fleet's worker does
+        self._loop = uvloop.new_event_loop()  # the engine stays with the loop that first used it
 
     def measure(self, plan: Plan) -> dict[str, float]:
         from vllm import SamplingParams
@@ -96,7 +98,7 @@ class Bare:
                 figures["recipe tokens/s"] = await throughput(ask, plan.recipe, RECIPE_DRAIN)
             return figures
 
-        return uvloop.run(measure())
+        return self._loop.run_until_complete(measure())
 
 
 def through_fleet(redis_url: str, name: str, plan: Plan) -> dict[str, float]:
