@@ -43,8 +43,9 @@ def commands(page, swaps=None):
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
+    labels = {"charged twice": "billing", "crashes": "bug"}
     with (
-        FakeFleet("chat", "mini", "rank", "prithvi", "whisper") as fleet,
+        FakeFleet("chat", "mini", "rank", "prithvi", "whisper", replies=labels) as fleet,
         LocalGateway(fleet.redis_url, {"models": {}}, tmp_path_factory.mktemp("gateway")) as gateway,
     ):
         fleet.swaps = {ADDRESS: gateway.wait_until_ready().url.removeprefix("http://")}
@@ -84,6 +85,8 @@ def run_python_examples(page, stack):
     # A run and a batch raise nothing when their rows fail.
     if Path(page).name == "bulk.md":
         assert (names["summary"].ok, names["summary"].failed) == (2, 0)
+    if "tagged" in names:  # nor does `client.map`
+        assert list(names["tagged"]["label"]) == ["billing", "bug"]
     if Path(page).name == "batches.md":
         assert (names["batch"].request_counts.completed, names["batch"].request_counts.failed) == (1, 0)
 
