@@ -1,77 +1,60 @@
-"""A worker's real cycle, when bulk outcomes are so large that storing them takes a while."""
+"""A large outcome is written by a plain SET, and finish renames it into place."""
 
 import json
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-from kombu import Connection
 
-from stokehold_core.store.records import Outcome
-from stokehold_worker.celery.consumer import Delivery
-from stokehold_worker.tasks.cycle import Cycle
-from stokehold_worker.tasks.events import Ended
+from stokehold import JobCancelled
 from stokehold_worker.tasks.lease import Lease
+from tests.support import PATIENCE, eventually
 
-SLOTS = 8
-
-
-class Worker:
-    """Its engine runs nothing: the test ends the jobs."""
-
-    def __init__(self, bench):
-        channel, self.wake = Connection("memory://").channel(), mock.Mock()
-        self.notifications = mock.Mock(pending=True)
-        self.cycle = Cycle(
-            Lease(bench.redis, bench.models["m"], "w"),
-            self.notifications,
-            bench.models["m"],
-            engine=SimpleNamespace(info=SimpleNamespace(slots=SLOTS)),
-            loop=mock.Mock(),
-            deliver=lambda envelope: Delivery(channel.message_to_python(envelope)),
-            send_canvas=print,
-            wake=self.wake,
-        )
-
-    def end(self, jobs, size):
-        self.cycle.events += [
-            Ended(self.cycle.held[job.id], Outcome(b'"%b"' % (b"a" * size))) for job in jobs
-        ]
+LARGE = "x" * 2**18
 
 
-def states(bench, jobs):
-    return [json.loads(bench.redis.get(f"stokehold:job:{job.id}"))["state"] for job in jobs]
+def running(bench):
+    job, worker = bench.submit(), bench.worker()
+    worker.claim()
+    return job, worker
 
 
-@pytest.fixture
-def behind(bench):
-    """A worker whose slots' worth of bulk jobs have just ended, with 2 MiB each, and those jobs."""
-    worker, jobs = Worker(bench), [bench.submit(priority="bulk") for _ in range(SLOTS)]
-    worker.cycle.run()
-    worker.end(jobs, 2**21)
-    return worker, jobs
+def test_it_is_stored_for_result_seconds_and_announced_to_celery(bench):
+    job, worker = running(bench)
+    with bench.redis.pubsub(ignore_subscribe_messages=True) as celery:
+        celery.subscribe(f"celery-task-meta-{job.id}")
+        eventually(lambda: bench.redis.pubsub_numsub(f"celery-task-meta-{job.id}")[0][1])
+        assert worker.finish(job.id, LARGE, tokens=(1, 2))
+        assert json.loads(eventually(celery.get_message)["data"])["result"]["text"] == LARGE
+    assert job.result(PATIENCE).text == LARGE
+    assert bench.redis.ttl(f"celery-task-meta-{job.id}") > 80_000
+    assert (bench.survey().running, bench.survey().totals["completion_tokens"]) == (0, 2)
 
 
-def test_an_urgent_job_is_claimed_and_stored_before_the_large_outcomes_all_are(bench, behind):
-    (worker, jobs), urgent = behind, bench.submit()
-    worker.notifications.pending = True
-    worker.cycle.run()
-    assert states(bench, [urgent]) == ["running"]
-    worker.end([urgent], 10)
-    worker.cycle.run()
-    assert states(bench, [urgent, *jobs]) == ["succeeded"] * 7 + ["running"] * 2
-    assert worker.wake.call_count == 2  # or the rest would wait for the next poll
-    worker.cycle.run()
-    assert (states(bench, jobs), worker.wake.call_count) == (["succeeded"] * SLOTS, 2)
+def test_it_does_not_pass_through_a_script(real_bench):
+    job, worker = running(real_bench)
+    worker.finish(job.id, LARGE)
+    assert real_bench.redis.info("commandstats")["cmdstat_rename"]["calls"] == 1
 
 
-def test_an_outcome_that_is_not_stored_yet_keeps_more_bulk_work_out(bench, behind):
-    (worker, _), more = behind, [bench.submit(priority="bulk") for _ in range(SLOTS)]
-    worker.cycle.recorder.store()
-    assert [claim.id for claim in worker.cycle.claimer.claim()] == [job.id for job in more[:2]]
+def test_one_that_comes_too_late_or_from_another_lease_is_dropped(bench):
+    job, worker = running(bench)
+    assert not bench.worker("other").finish(job.id, LARGE)
+    assert job.status().state == "running"
+    job.cancel()
+    worker.finish(job.id, LARGE)
+    with pytest.raises(JobCancelled):
+        bench.client.job(job.id).result(0)
+    assert bench.redis.keys("stokehold:staged:*") == []
 
 
-def test_a_worker_that_closes_stores_them_all(bench, behind):
-    worker, jobs = behind
-    worker.cycle.close(None)
-    assert states(bench, jobs) == ["succeeded"] * SLOTS
+def test_one_that_redis_loses_between_the_steps_is_sent_again(bench, monkeypatch):
+    job, worker = running(bench)
+    monkeypatch.setattr(Lease, "_stage", lambda *_: True)
+    assert worker.finish(job.id, LARGE)
+    assert job.result(PATIENCE).text == LARGE
+
+
+def test_a_full_redis_still_takes_it(real_bench):
+    job, worker = running(real_bench)
+    real_bench.redis.config_set("maxmemory", 1)
+    assert worker.finish(job.id, LARGE)
+    assert job.result(PATIENCE).text == LARGE
