@@ -18,7 +18,8 @@ TOKEN_BYTES = 256  # in the KV cache of SHAPE
 SHAPE = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 ENGINE = {
     "worker_cls": "benchmarks.bulk.paced_worker.PacedWorker",
-    "distributed_executor_backend": "uni",
+    # As on one GPU. By its short name, LLM() on a CPU would swap it for one with another process.
+    "distributed_executor_backend": "vllm.v1.executor.uniproc_executor.UniProcExecutor",
     "load_format": "dummy",
     "dtype": "float32",
     "enforce_eager": True,
