@@ -49,7 +49,7 @@ class AutoFleet(Fleet):
     def describe(self) -> dict[str, Any]:
         workers = survey(self.redis_url())[NAME].workers
         deaths = [worker.last_death.cause for worker in workers if worker.last_death]
-        return {"chosen": workers[0].auto_replicas, "deaths": deaths}
+        return {"engines": len(workers), "chosen": workers[0].auto_replicas, "deaths": deaths}
 
 
 @dataclass
@@ -68,6 +68,7 @@ class Generating(Timer):
         source = write_work(work, self.folder / "prompts.parquet")
         watch = Watch([remote], first_gpu(), None)
         seconds = remote.send("run", source).wait(_TIMEOUT, watch.sample).seconds
+        print(f"{len(work)} rows took {seconds:.2f} s", flush=True)
         figures = {"rows": len(work), **watch.figures(seconds)}
         return Run(sum(answer for _, answer in work), seconds, np.empty(0, np.float32), figures)
 
@@ -80,7 +81,8 @@ def measure(
         remote.wait(_TIMEOUT)
         figures = {"start_seconds": round(time.monotonic() - began)}
         contender = Contender([remote])
-        contender.rate = timer.run(contender, options.warm_up_tokens).rate
+        engines = remote.send("describe").wait(_TIMEOUT).get("engines", 1)
+        contender.rate = timer.run(contender, engines * options.warm_up_tokens).rate
         for _ in range(_ROUNDS):
             timer.time(contender, options.seconds)
         figures |= remote.send("describe").wait(_TIMEOUT)
@@ -106,7 +108,7 @@ def main() -> None:
     add("--qwen3-shape", action="store_true", help="Qwen3-0.6B's layers, random, with the model's tokenizer")
     add("--engine", type=json.loads, default={}, help="engine arguments for both, as JSON")
     add("--seconds", type=float, default=15, help="the least that a timed run lasts")
-    add("--warm-up-tokens", type=int, default=200_000)
+    add("--warm-up-tokens", type=int, default=100_000, help="for each engine")
     add("--longest", type=int, default=1024, help="tokens of a prompt or an answer")
     add("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()

@@ -1,7 +1,7 @@
 """From the command to the first answer, once the caches are warm, against `vllm serve`.
 
 Both get the same engine arguments and one new cache folder, which a first start of each fills.
-The later starts alternate between them. Stokehold runs with its early import, unless --env sets that to 0.
+The later starts alternate between them.
 """
 
 import argparse
@@ -19,12 +19,11 @@ from benchmarks.support.common import Report, running_fleet, wait_until_warm
 from stokehold import Client
 
 PATIENCE_SECONDS = 600
-EARLY_IMPORT = {"STOKEHOLD_EARLY_IMPORT": "1"}
 
 
 def stokehold(args: argparse.Namespace) -> float:
     began = time.perf_counter()
-    table = {"model": args.model, "engine": args.engine, "env": EARLY_IMPORT | args.env, "drain_seconds": 0}
+    table = {"model": args.model, "engine": args.engine, "env": args.env, "drain_seconds": 0}
     with running_fleet({"chat": table}, wait=False) as fleet, Client(fleet.redis_url) as client:
         wait_until_warm(fleet)
         client.generate("chat", "Hi", max_tokens=1).result(PATIENCE_SECONDS)
@@ -50,18 +49,19 @@ def main() -> None:
         "--env", type=json.loads, default={}, help="variables for Stokehold's worker, as JSON"
     )
     parser.add_argument("--rounds", type=int, default=3, help="starts of each, after the first")
+    parser.add_argument("--caches", help="a cache folder that both have filled; it spares the first starts")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     args = parser.parse_args()
     args.model = os.path.abspath(args.model) if os.path.exists(args.model) else args.model
     report = Report(args.output)
     seconds: dict[str, list[float]] = {"stokehold": [], "vllm_serve": []}
     with tempfile.TemporaryDirectory(prefix="stokehold-benchmark-") as caches:
-        os.environ["VLLM_CACHE_ROOT"] = caches
-        for round in range(args.rounds + 1):
+        os.environ["VLLM_CACHE_ROOT"] = args.caches or caches
+        for round in range(bool(args.caches), args.rounds + 1):
             for start in (vllm_serve, stokehold):
                 seconds[start.__name__].append(taken := start(args))
                 report.add(f"{start.__name__}: seconds of start {round + 1}", taken)
-    ours, theirs = (statistics.median(taken[1:]) for taken in seconds.values())
+    ours, theirs = (statistics.median(taken[-args.rounds :]) for taken in seconds.values())
     report.add("later starts, stokehold against vllm_serve", ours / theirs)
 
 
