@@ -54,6 +54,13 @@ async def keep_up(fleet: Bench) -> None:
         await asyncio.sleep(0.5)
 
 
+async def slow_calls(fleet: Bench) -> list[tuple[float, str, int]]:
+    """Milliseconds, command and Unix time. A slow command in a script is listed beside that script."""
+    entries = await fleet.store.redis.slowlog_get(-1)
+    calls = [(e["duration"] / 1e3, e["command"].split()[0].decode(), e["start_time"]) for e in entries]
+    return [call for call in calls if call[1] != "SLOWLOG"]  # emptying the log is this benchmark's own work
+
+
 async def measure(plan: argparse.Namespace, report: Report) -> None:
     async with bench(plan.fsync) as fleet:
         client, redis, prompt = fleet.client, fleet.store.redis, "coal " * (plan.prompt_bytes // 5)
@@ -67,9 +74,9 @@ async def measure(plan: argparse.Namespace, report: Report) -> None:
             # The slow log also counts time in which Redis had no core. Its CPU time does not.
             scripts = (await redis.info("commandstats"))["cmdstat_evalsha"]["calls"]
             report.add(f"{name}: Redis CPU, mean ms a call", (await fleet.cpu() - cpu) / scripts / 1e3)
-            calls = [entry["duration"] / 1e3 for entry in await redis.slowlog_get(-1)]
-            report.add(f"{name}: longest call, ms", max(calls, default="under 1"))
-            report.add(f"{name}: calls over 10 ms", sum(ms > 10 for ms in calls))
+            calls = await slow_calls(fleet)
+            report.add(f"{name}: longest call, ms", max(calls, default=["under 1"])[0])
+            report.add(f"{name}: calls over 10 ms", [call for call in calls if call[0] > 10])
             return answer
 
         plain = newer = plan.depth // 10
