@@ -53,12 +53,17 @@ class Applier(ExitStack):
 
     async def apply(self, names: list[str], on_step: Callable[[str], None]) -> None:
         """One process after another, so that one replica of the whole fleet rolls at a time."""
+        still_failing = []
         for done, name in enumerate(names):
             answer = await self._ask(name, "apply", on_step)
             if answer is None or answer.state != "done":
                 cause = "it stopped answering" if answer is None else answer.cause or "its file has changed"
                 changed = f"\nalready changed: {', '.join(names[:done])}" if done else ""
                 raise StokeholdError(f"{name} did not take the change: {cause}{changed}")
+            if answer.cause:
+                still_failing.append(f"on {name}, {answer.cause}")
+        if still_failing:
+            raise StokeholdError("the file is applied, but " + "\n".join(still_failing))
 
     def _propose(self) -> None:
         """The processes of this machine may take another file, since only their owner can write here."""

@@ -208,11 +208,17 @@ def test_supervisors_of_one_file_change_in_turn_and_one_with_a_stale_copy_stops_
     assert revision_of(client, "other") == "one"
 
 
-def test_a_model_that_was_given_up_is_tried_again(supervise, client, tmp_path):
-    late = model(imports=["written_later"], env={"PYTHONPATH": tmp_path})
+@pytest.mark.parametrize("settings", [{}, pytest.param({"share": "card"}, marks=pytest.mark.slow)])
+def test_a_model_that_was_given_up_is_tried_again(supervise, client, tmp_path, settings):
+    late = model(imports=["written_later"], env={"PYTHONPATH": tmp_path}, **settings)
     supervisor = supervise(wait=False, late=late, idle=model(idle_seconds=1))
     worker_when(supervisor, "late", lambda worker: worker.state == "failed")
+    idle = model("two", idle_seconds=1)
+    with pytest.raises(StokeholdError, match=r"the file is applied, but .*late cannot start.*written_later"):
+        apply(supervisor, late=late, idle=idle)
+    assert revision_of(client, "idle") == "two"
     (tmp_path / "written_later.py").touch()
-    plan, _ = apply(supervisor, late=late, idle=model(idle_seconds=1))
+    plan, steps = apply(supervisor, late=late, idle=idle)
     assert plan == ["try again to start late, which has failed"]
+    assert order_of(steps) == [("late", "starting"), ("late", "ready")]
     assert revision_of(client, "late") == "one"

@@ -36,6 +36,7 @@ class Change:
 
     fleet: Fleet
     steps: list[str] = field(default_factory=list)
+    still_failing: list[str] = field(default_factory=list)  # why models that had failed did so again
     superseded: bool = False  # a change to another fleet waits, so this one should give up
 
     def note(self, step: str) -> None:
@@ -164,7 +165,7 @@ class Reloader:
             return Answer(state="failed", steps=change.steps, cause=str(error))
         finally:
             del self._changes[id]
-        return Answer(state="done", steps=change.steps)
+        return Answer(state="done", steps=change.steps, cause="\n".join(dict.fromkeys(change.still_failing)))
 
     async def _apply(self, file: FleetFile, change: Change) -> None:
         assert self._file

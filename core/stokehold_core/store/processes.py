@@ -31,7 +31,7 @@ class Answer(Record):
     state: Literal["other file", "refused", "planned", "working", "done", "failed"]
     settings: list[str] = Field(default_factory=list)  # those that differ
     steps: list[str] = Field(default_factory=list)  # to be taken, or taken so far
-    cause: str = ""
+    cause: str = ""  # with "done": why a model that had failed still cannot start
 
 
 class ProcessStatus(Record):

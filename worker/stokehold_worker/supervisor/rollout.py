@@ -35,14 +35,18 @@ class Rollout:
         """Raises StokeholdError at the first replica or adapter that does not load."""
         plan = self._plan
         await self._registrar.prepare(self._layout)
+        given_up = [] if self._going_back else [replica for replica in plan.keep if replica.failed]
         for replica, placement in plan.keep.items():
-            await self._update(replica, placement)
+            if replica not in given_up:
+                await self._update(replica, placement)
         while plan.start:
             await self._bring_in(plan.start.pop(0))
         await self._registrar.commit()
         while plan.stop:
             await self._take_out(plan.stop[0])
         await self._registrar.forget_removed(self._change)
+        for replica in given_up:  # last, since what has stopped may have been in its way
+            await self._try_again(replica, plan.keep[replica])
 
     def _gives_up(self) -> bool:
         return self._change.superseded and not self._going_back
@@ -64,6 +68,14 @@ class Rollout:
             replica.update(placement)
             if old.adapters != placement.adapters:
                 await self._load_adapters(replica)
+
+    async def _try_again(self, replica: Replica, placement: Placement) -> None:
+        """It had failed before this change, so another failure is no reason to go back."""
+        await replica.wait_until_down()
+        async with self._set.changing(replica.placement, placement):
+            replica.update(placement)
+            if (cause := await self._start(replica)) and not self._gives_up():
+                self._change.still_failing.append(cause)
 
     async def _load_adapters(self, replica: Replica) -> None:
         await self._context.changes.until(lambda: replica.warm or not replica.up or self._gives_up())
@@ -96,8 +108,10 @@ class Rollout:
         replaced = old[sum(other.model.name == name for other in self._plan.start) :]
         async with self._set.changing(placement, *(replica.placement for replica in replaced)):
             new = self._set.add(placement)
-            if tries_now:
-                await self._start(new)
+            if tries_now and (cause := await self._start(new)):
+                if not self._going_back:
+                    await self._set.remove(new)
+                self._fail(cause)
             for replica in replaced:
                 await self._remove(replica)
 
@@ -117,7 +131,8 @@ class Rollout:
         twins = (r for r in leaving if r.model.name == name and not placement.gpus and r.warm)
         return next((replica for replica in twins if replica.host_bytes > free_memory()), None)
 
-    async def _start(self, replica: Replica) -> None:
+    async def _start(self, replica: Replica) -> str | None:
+        """Returns why not, if it did not start."""
         await self._set.make_room(replica)
         replica.asleep = False
         self._change.note(f"{replica.name} is starting")
@@ -126,14 +141,11 @@ class Rollout:
             await self._context.changes.until(lambda: replica.serving or not replica.up or self._gives_up())
             if replica.serving:
                 self._change.note(f"{replica.name} is ready")
-                return
+                return None
             if replica.failed or self._gives_up() or not tries_left:
                 break
             await replica.wait_until_down()
-        cause = f"{replica.model.name} cannot start: {replica.cause}"
-        if not self._going_back:
-            await self._set.remove(replica)
-        self._fail(cause)
+        return f"{replica.model.name} cannot start: {replica.cause}"
 
     async def _take_out(self, replica: Replica) -> None:
         if replica.model.name not in self._layout.names:
