@@ -21,6 +21,7 @@ from stokehold import StokeholdError, Unavailable
 from stokehold.local import write_fleet
 from stokehold_cli.applying import Applier
 from stokehold_core.store import Store
+from stokehold_core.store.processes import Processes
 
 Tables = dict[str, dict[str, Any]]
 
@@ -103,6 +104,8 @@ class Operator:
     async def _try(self, host: int, kind: str, touched: str | None, tables: Tables) -> str | None:
         """What went wrong, if anything."""
         supervisor, file, began = self._fleet.hosts[host], self._fleet.files[host], time.time()
+        if not await self._has_read_its_file(supervisor):
+            return "its host did not check in"
         untouched = {
             name: worker
             for name, (owner, worker) in self._fleet.workers().items()
@@ -126,6 +129,16 @@ class Operator:
             if not is_alive(worker) and not await self._met_a_fault(name, {supervisor, worker}, began):
                 self.restarted.append(f"{name}, during: {kind}")
         return problem
+
+    async def _has_read_its_file(self, supervisor: psutil.Process) -> bool:
+        """One that is still starting would start on the new file, and no `apply` would have checked that."""
+        give_up = time.monotonic() + _REPORT_SECONDS
+        while is_alive(supervisor) and time.monotonic() < give_up:
+            with suppress(Unavailable):
+                if any(f".{supervisor.pid}@" in name for name in await Processes(self._store).running()):
+                    return True
+            await asyncio.sleep(0.2)
+        return False
 
     async def _met_a_fault(self, name: str, processes: set[psutil.Process], since: float) -> bool:
         """A killer job strikes no process by name, so a death that the supervisor reports counts too."""
