@@ -57,7 +57,7 @@ services:
     image: redis:8
     command: >-
       redis-server --port 6379 --dir /data --requirepass ${REDIS_PASSWORD:?run make .env}
-      --appendonly yes --appendfsync always --save ""
+      --appendonly yes --appendfsync always --save "" --list-max-listpack-size -5
       --maxmemory ${REDIS_MAXMEMORY:-2gb} --maxmemory-policy noeviction
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run make .env}

@@ -27,7 +27,7 @@ spec:
         - name: redis
           image: redis:8
           args: [redis-server, --port, "6379", --dir, /data, --requirepass, "$(REDISCLI_AUTH)",
-                 --appendonly, "yes", --appendfsync, always, --save, "",
+                 --appendonly, "yes", --appendfsync, always, --save, "", --list-max-listpack-size, "-5",
                  --maxmemory, 2gb, --maxmemory-policy, noeviction]
           env:
             - name: REDISCLI_AUTH

@@ -128,6 +128,7 @@ def test_every_service_runs_and_passes_its_own_health_check(secrets, tmp_path):
         url = parts["worker"].env["STOKEHOLD_REDIS_URL"]
         with connect(url) as redis:
             wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+            wanted["list-max-listpack-size"] = "-5"
             assert redis.config_get(*wanted) == wanted
         assert {name: len(model.workers) for name, model in survey(url).items()} == {"chat": 2, "mini": 2}
         with Client(url) as client:

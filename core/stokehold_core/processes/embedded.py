@@ -21,7 +21,10 @@ from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.processes.launcher import ChildProcess, free_port
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": '""', "maxmemory-policy": "noeviction"}
-_DURABLE["auto-aof-rewrite-min-size"] = "512mb"  # by default, a bulk run has it fork every second
+_TUNED = {
+    "auto-aof-rewrite-min-size": "512mb",  # by default, a bulk run has it fork every second
+    "list-max-listpack-size": "-5",  # blocks of 64 KB, so that the middle of a deep queue is quick to reach
+}
 _SHUTDOWN_SECONDS = 3  # for a server that was told to stop to give up its port
 
 
@@ -59,7 +62,7 @@ class EmbeddedRedis(ChildProcess):
         password = password or secrets.token_hex(16)
         self.url = f"redis://:{password}@127.0.0.1:{self.port}/0"
         self._settings = {"bind": "127.0.0.1", "port": self.port, "requirepass": password}
-        self._settings |= {**_DURABLE, **(settings or {})}
+        self._settings |= {**_DURABLE, **_TUNED, **(settings or {})}
         command = [program or find_server(), "-"]  # settings go by stdin, to keep the password out of `ps`
         super().__init__("embedded Redis", command, cwd=folder, log_file=folder / "redis.log")
 

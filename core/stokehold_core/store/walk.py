@@ -31,7 +31,7 @@ KINDS: dict[str, tuple[State, ...]] = {
 }
 
 # For one call of Redis. A plain producer's message may be of any size, so a stretch starts small and grows.
-_MOST_JOBS: dict[Action, int] = {"list": 100, "count": 100, "cancel": 25}
+_MOST_JOBS: dict[Action, int] = {"list": 32, "count": 32, "cancel": 8}
 _FIRST_JOBS = 4
 _MOST_BYTES = 2**17
 _TENANTS_AT_ONCE = 500

@@ -3,7 +3,7 @@
 
 local MIN_INTERVAL, OUTAGE_SECONDS = 0.4, 1.2
 local BATCH = 1000 -- jobs to expire
-local MAX_TRIMMED = 250 -- messages; it is in no hurry, since workers drop them too
+local MAX_TRIMMED = 50 -- messages; it is in no hurry, since workers drop them too
 local TENANTS_READ = 32
 local SAMPLE_SECONDS, MAX_SAMPLES = 5, 720
 
