@@ -1,7 +1,7 @@
 """From the command to the first answer, once the caches are warm, against `vllm serve`.
 
 Both get the same engine arguments and one new cache folder, which a first start of each fills.
-The later starts alternate between them. Stokehold runs with its early import, unless --env sets that to 0.
+The later starts alternate between them.
 """
 
 import argparse
@@ -19,12 +19,11 @@ from benchmarks.support.common import Report, running_fleet, wait_until_warm
 from stokehold import Client
 
 PATIENCE_SECONDS = 600
-EARLY_IMPORT = {"STOKEHOLD_EARLY_IMPORT": "1"}
 
 
 def stokehold(args: argparse.Namespace) -> float:
     began = time.perf_counter()
-    table = {"model": args.model, "engine": args.engine, "env": EARLY_IMPORT | args.env, "drain_seconds": 0}
+    table = {"model": args.model, "engine": args.engine, "env": args.env, "drain_seconds": 0}
     with running_fleet({"chat": table}, wait=False) as fleet, Client(fleet.redis_url) as client:
         wait_until_warm(fleet)
         client.generate("chat", "Hi", max_tokens=1).result(PATIENCE_SECONDS)

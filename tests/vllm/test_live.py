@@ -68,6 +68,22 @@ def table(folder, engine=None, **settings):
     return {"model": folder, "gpus": [], "hang_seconds": PATIENCE, "engine": lean | (engine or {})} | settings
 
 
+def fork_server_of(worker):
+    [server] = [child for child in worker.children() if "forkserver" in " ".join(child.cmdline())]
+    return server
+
+
+def test_a_cpu_build_on_a_machine_with_a_gpu_does_not_fork_its_engine(
+    supervise, client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a")
+    expected = answer_of(write_model(tmp_path / "chat", 0))
+    supervisor = supervise(chat=table(tmp_path / "chat", gpus=[0]))
+    params = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    assert tuple(client.generate("chat", PROMPT, params).result(PATIENCE).choices[0].token_ids) == expected
+    assert not fork_server_of(worker_process(supervisor, "chat")).children()
+
+
 def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervise, client, tmp_path):
     networks = {
         name: write_model(tmp_path / name, seed) for seed, name in enumerate(("tuned", "gone", "new"))
@@ -79,8 +95,8 @@ def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervis
     tuned["env"] = {"STOKEHOLD_EARLY_IMPORT": "1", "TORCHDYNAMO_DISABLE": "1"}
     supervisor = supervise(tuned=tuned, gone=table(tmp_path / "gone"))
     tuned_process = worker_process(supervisor, "tuned")
-    [fork_server] = [child for child in tuned_process.children() if "forkserver" in " ".join(child.cmdline())]
-    assert fork_server.children()
+    assert fork_server_of(tuned_process).children()
+    assert "found in sys.modules" not in supervisor.log()
 
     def ask(model, lora=None):
         params = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}

@@ -11,7 +11,7 @@ import pytest
 
 from stokehold_core.settings.model import ModelSettings, argument_name
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments, failures
+from stokehold_worker.engine.vllm import arguments, early_import, failures
 from stokehold_worker.engine.vllm.source import locate
 
 WRAPPER = RuntimeError("Engine core initialization failed. See root cause above.")
@@ -44,6 +44,23 @@ def test_only_a_cause_that_cannot_heal_is_fatal(monkeypatch, reported, busy, fat
     failure = failures.explain(WRAPPER, reported, busy)
     assert failure.fatal is fatal
     assert (reported or str(WRAPPER)) in str(failure)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "switch", "engine", "wanted"),
+    [
+        ("3", "", {}, True),
+        ("3", "0", {}, False),
+        ("3", "", {"numa_bind": True}, False),
+        ("0,1", "", {}, False),
+        ("0,1", "1", {}, True),
+        ("", "", {}, False),
+    ],
+)
+def test_the_early_import_is_the_default_on_one_gpu(monkeypatch, gpus, switch, engine, wanted):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setenv("STOKEHOLD_EARLY_IMPORT", switch)
+    assert early_import.is_wanted(ModelSettings(name="chat", model="any", engine=engine)) is wanted
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ class VllmEngine:
         return engine
 
     async def _load(self, source: Source) -> None:
-        if imports_early := early_import.is_wanted():
+        if imports_early := early_import.is_wanted(self._model):
             early_import.begin()
         with environment.log_levels_kept():
             from stokehold_worker.engine.vllm.versions import check_release

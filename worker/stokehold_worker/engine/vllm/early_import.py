@@ -10,6 +10,10 @@ from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
 
+from stokehold_core.settings.model import ModelSettings
+
+_SWITCH = "STOKEHOLD_EARLY_IMPORT"
+
 
 class _Process(ForkServerProcess):
     """It gets the worker's variables as they are at its start, as a spawned process would."""
@@ -27,8 +31,12 @@ class _Context(ForkServerContext):
     Process = _Process
 
 
-def is_wanted() -> bool:
-    return os.environ.get("STOKEHOLD_EARLY_IMPORT") == "1"
+def is_wanted(model: ModelSettings) -> bool:
+    """By default, for an engine on one GPU. vLLM can bind only a spawned process to a NUMA node."""
+    if chosen := os.environ.get(_SWITCH):
+        return chosen == "1"
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    return bool(gpus) and "," not in gpus and not model.engine.get("numa_bind")
 
 
 def begin() -> None:
@@ -39,7 +47,13 @@ def begin() -> None:
 
 
 def hand_to_vllm() -> None:
+    from vllm.platforms import current_platform
+    from vllm.utils.platform_utils import cuda_is_initialized
     from vllm.v1.engine import utils
 
+    if cuda_is_initialized():  # by an import, so in the server too, and a fork could not use the GPU
+        return
+    if not (current_platform.is_cuda() or os.environ.get(_SWITCH)):  # a CPU build, on a machine with a GPU
+        return
     module: Any = utils
     module.get_mp_context = _Context
