@@ -107,7 +107,7 @@ def main() -> None:
     add("--model", required=True, help="a model id or folder")
     add("--qwen3-shape", action="store_true", help="Qwen3-0.6B's layers, random, with the model's tokenizer")
     add("--engine", type=json.loads, default={}, help="engine arguments for both, as JSON")
-    add("--seconds", type=float, default=15, help="the least that a timed run lasts")
+    add("--seconds", type=float, default=60, help="the least that a run lasts; far more than one answer")
     add("--warm-up-tokens", type=int, default=100_000, help="for each engine")
     add("--longest", type=int, default=1024, help="tokens of a prompt or an answer")
     add("--output", type=Path, help="a JSON file for the figures")
