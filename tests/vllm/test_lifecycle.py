@@ -116,3 +116,14 @@ def test_a_cause_that_cannot_heal_stops_at_once_by_name(folder, supervise, table
     assert supervisor.process.wait(PATIENCE) != 0
     assert cause in survey(supervisor.redis_url)["doomed"].last_start_failure
     assert supervisor.log().count("Initializing a V1 LLM engine") <= 1
+
+
+def test_an_engine_that_is_killed_as_its_start_ends_is_started_again(folder, supervise, client, tmp_path):
+    (ticket := tmp_path / "ticket").touch()
+    engine = SMALL | {"worker_extension_cls": "tests.vllm.early_death.Extension"}
+    env = {"DEATH_TICKET": str(ticket), "PYTHONPATH": str(Path(__file__).parents[2])}
+    supervisor = supervise(wait=False, base={"model": str(folder), "gpus": [], "engine": engine, "env": env})
+    eventually(lambda: "base" in survey(supervisor.redis_url))
+    job = client.generate("base", "a", max_tokens=2, ignore_eos=True)
+    assert job.result(PATIENCE).usage.completion_tokens == 2
+    assert "vLLM's engine process ended" in survey(supervisor.redis_url)["base"].last_start_failure

@@ -20,7 +20,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from stokehold_core.extras import missing
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments, environment, packed, pooling_scheduler, versions
+from stokehold_worker.engine.vllm import (
+    arguments,
+    environment,
+    packed,
+    pending_calls,
+    pooling_scheduler,
+    versions,
+)
 from stokehold_worker.engine.vllm.access import Access
 from stokehold_worker.engine.vllm.source import Source
 from stokehold_worker.engine.vllm.tokens import Tokens
@@ -70,6 +77,7 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     if args.tool_call_parser:
         ToolParserManager.get_tool_parser(args.tool_call_parser)  # a wrong name fails before the model loads
 
+    pending_calls.fail_on_death()
     async with versions.build_async_engine_client(args) as llm, Access(model) as access:
         tasks = tuple(await llm.get_supported_tasks())
         if GENERATING_TASKS.isdisjoint(tasks) and llm.model_config.get_pooling_task(tasks) is None:
