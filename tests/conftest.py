@@ -47,7 +47,8 @@ def pytest_collection_modifyitems(config, items):
     """xdist gives each group of tests to one process, in which they share their fixtures."""
     if not hasattr(config, "workerinput"):  # not a parallel run
         return
-    items.sort(key=stage_of)
+    # The demo loads three engines at once, and has room for them only once the shared ones have gone.
+    items.sort(key=lambda test: (stage_of(test), test.name.startswith("test_the_demo")))
     for test in items:
         file = test.nodeid.partition("::")[0]
         test.add_marker(pytest.mark.xdist_group(GROUPS.get(stage_of(test), file)))

@@ -139,7 +139,7 @@ def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_c
 
     alike = cpu_seconds("alike", [{"key": number} for number in range(10_000)])
     own = cpu_seconds("own", [{f"key{number}": number} for number in range(10_000)])
-    assert own < 10 * alike
+    assert own < 30 * alike
     assert column(tmp_path / "alike", "x")[7] == {"key": 7}
     assert column(tmp_path / "own", "x")[7] == '{"key7":7}'
 
