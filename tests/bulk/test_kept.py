@@ -1,6 +1,7 @@
 """Each kept value comes out as it went in, in every format of output."""
 
 import datetime
+import gc
 import itertools
 import json
 import re
@@ -130,7 +131,12 @@ def test_a_quoted_line_end_in_a_csv_is_kept(fleet, tmp_path, output):
     assert keep(fleet, tmp_path / "a.csv", tmp_path / output) == ["one\r\ntwo", "one\rtwo"]
 
 
-def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_column(fleet, tmp_path):
+def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_column(
+    fleet, tmp_path, request
+):
+    gc.disable()  # with vLLM imported, one full collection takes longer than either run
+    request.addfinalizer(gc.enable)
+
     def cpu_seconds(name, metas):
         source = jsonl(tmp_path / f"{name}.jsonl", *({"text": None, "x": meta} for meta in metas))
         before = time.process_time()
@@ -139,7 +145,7 @@ def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_c
 
     alike = cpu_seconds("alike", [{"key": number} for number in range(10_000)])
     own = cpu_seconds("own", [{f"key{number}": number} for number in range(10_000)])
-    assert own < 30 * alike
+    assert own < 10 * alike
     assert column(tmp_path / "alike", "x")[7] == {"key": 7}
     assert column(tmp_path / "own", "x")[7] == '{"key7":7}'
 
