@@ -68,6 +68,11 @@ def table(folder, engine=None, **settings):
     return {"model": folder, "gpus": [], "hang_seconds": PATIENCE, "engine": lean | (engine or {})} | settings
 
 
+def ask(client, model, lora=None):
+    params = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return tuple(client.generate(model, PROMPT, params, lora=lora).result(PATIENCE).choices[0].token_ids)
+
+
 def fork_server_of(worker):
     [server] = [child for child in worker.children() if "forkserver" in " ".join(child.cmdline())]
     return server
@@ -79,8 +84,7 @@ def test_a_cpu_build_on_a_machine_with_a_gpu_does_not_fork_its_engine(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a")
     expected = answer_of(write_model(tmp_path / "chat", 0))
     supervisor = supervise(chat=table(tmp_path / "chat", gpus=[0]))
-    params = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    assert tuple(client.generate("chat", PROMPT, params).result(PATIENCE).choices[0].token_ids) == expected
+    assert ask(client, "chat") == expected
     assert not fork_server_of(worker_process(supervisor, "chat")).children()
 
 
@@ -98,17 +102,13 @@ def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervis
     assert fork_server_of(tuned_process).children()
     assert "found in sys.modules" not in supervisor.log()
 
-    def ask(model, lora=None):
-        params = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        return tuple(client.generate(model, PROMPT, params, lora=lora).result(PATIENCE).choices[0].token_ids)
-
     answers = {("tuned", None): [], ("tuned", "style"): [], ("gone", None): [], ("new", None): []}
     over = threading.Event()
 
     def keep_asking(key):
         while not over.wait(0.2):
             with suppress(UnknownModel, QueueFull):  # not accepted: it is not there yet, or is on its way out
-                answers[key].append(ask(*key))
+                answers[key].append(ask(client, *key))
 
     with ThreadPoolExecutor(len(answers)) as pool:
         load = [pool.submit(keep_asking, key) for key in answers]
@@ -118,7 +118,11 @@ def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervis
             second_style = answer_of(write_adapter(adapter, networks["tuned"], 11))
             capped = table(tmp_path / "gone", {"override_generation_config": {"max_new_tokens": 3}})
             apply(supervisor, tuned=tuned, gone=capped, new=table(tmp_path / "new"))
-            assert (ask("tuned", "style"), ask("gone"), ask("new")) == (second_style, gone[:3], new)
+            assert (ask(client, "tuned", "style"), ask(client, "gone"), ask(client, "new")) == (
+                second_style,
+                gone[:3],
+                new,
+            )
 
             (broken := tmp_path / "broken").mkdir()
             with pytest.raises(StokeholdError, match="adapters of tuned cannot be loaded"):
