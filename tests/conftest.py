@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from stokehold import Client
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import LocalSupervisor
 from stokehold_core.processes.embedded import EmbeddedRedis
 from stokehold_core.services import upkeep
@@ -99,7 +99,7 @@ def register(redis_server):
         async with Store(redis_server.url) as store:
             await upkeep.register(store, Fleet(models=models))
 
-    return lambda **models: blocking(register(models))
+    return lambda **models: blocking(register, models)
 
 
 @pytest.fixture

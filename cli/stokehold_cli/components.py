@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.loading import LoadingLines, why_it_cannot_start
 from stokehold_cli.terminal import note
 from stokehold_core.jobs.errors import StokeholdError
@@ -64,7 +64,7 @@ class Workers(Component):
         self.lines = LoadingLines(live=bool(logs) and sys.stderr.isatty())
 
     def is_ready(self) -> bool:
-        workers = workers_of(self.process.pid, blocking(self._store.survey(*self._replicas)))
+        workers = workers_of(self.process.pid, blocking(self._store.survey, *self._replicas))
         for worker in workers:
             if worker.state == "failed" and not self.has_started:
                 log = f"\nthe log is {self.log_file}" if self.log_file else ""

@@ -10,7 +10,7 @@ from typing import Self
 
 import filelock
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_cli.components import Component, Server, Workers
 from stokehold_cli.terminal import note, show, table, without_login
 from stokehold_core import extras
@@ -67,7 +67,7 @@ class Stack:
             url = self._redis.url
         self._url, self._store = url, Store(url)
         self._env = {"STOKEHOLD_REDIS_URL": url, "STOKEHOLD_DATA_DIR": str(self._folder)}
-        for risk in blocking(self._store.risks()):
+        for risk in blocking(self._store.risks):
             note(f"warning: {risk}")
         write_private(self._folder / URL_FILE, url)
 

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+from stokehold.background import blocking
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.job import AsyncJob, Job
-from stokehold.link import Link, blocking
+from stokehold.link import Link
 from stokehold.temporary import TemporaryStacks
 from stokehold_core import extras
 from stokehold_core.celery.messages import JobOptions
@@ -124,11 +125,11 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
 
     def jobs(self, *, limit: int = DEFAULT_PAGE_SIZE, after: str | None = None, **filter: Any) -> JobPage:
         """A page of jobs, by `model`, `tenant`, `state`, `priority`, `run`, `older_than` or `newer_than`."""
-        return blocking(self._client.jobs(limit=limit, after=after, **filter))
+        return blocking(self._client.jobs, limit=limit, after=after, **filter)
 
     def cancel_jobs(self, *, dry_run: bool = False, **filter: Any) -> Cancellation:
         """Cancel the queued and running jobs that `jobs` lists for this filter. A dry run only counts."""
-        return blocking(self._client.cancel_jobs(dry_run=dry_run, **filter))
+        return blocking(self._client.cancel_jobs, dry_run=dry_run, **filter)
 
     def run(self, input: Any, output: _Path, *, on_progress: OnProgress = None, **options: Any) -> RunSummary:
         """Put every row of `input` through the fleet, as `stokehold run` does. The same call again resumes.
@@ -140,7 +141,7 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
         """
         from stokehold.bulk.interrupts import blocking_to_the_end
 
-        return blocking_to_the_end(self._client.run(input, output, on_progress=on_progress, **options))
+        return blocking_to_the_end(self._client.run, input, output, on_progress=on_progress, **options)
 
     def map(
         self, table: Table, *, progress: bool | None = None, on_progress: OnProgress = None, **options: Any
@@ -152,12 +153,12 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
         from stokehold.bulk.interrupts import blocking_to_the_end
 
         return blocking_to_the_end(
-            self._client.map(table, progress=progress, on_progress=on_progress, **options)
+            lambda: self._client.map(table, progress=progress, on_progress=on_progress, **options)
         )
 
     def close(self) -> None:
         """Give the connections back. Jobs go on. A model that `run` or `map` started is stopped."""
-        blocking(self._client.close())
+        blocking(self._client.close)
 
     def __enter__(self) -> Self:
         return self
@@ -166,7 +167,7 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
         self.close()
 
     def _submit(self, model: str, parse: _Parse, *options: Any) -> Job[Any]:
-        return Job(blocking(self._client._send(model, parse(), JobOptions(*options))))
+        return Job(blocking(self._client._send, model, parse(), JobOptions(*options)))
 
 
 class AsyncClient(

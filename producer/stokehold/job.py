@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Generic, TypeVar, cast
 
-from stokehold.link import Link, blocking
+from stokehold.background import blocking
+from stokehold.link import Link
 from stokehold.listener import Mailbox
 from stokehold_core.jobs.results import Result, StreamEvent, parse_result
 from stokehold_core.jobs.status import JobStatus
@@ -57,13 +58,13 @@ class Job(Generic[R]):
         return f"Job({self.id!r})"
 
     def status(self) -> JobStatus:
-        return blocking(self._job.status())
+        return blocking(self._job.status)
 
     def result(self, timeout: float | None = None) -> R:
-        return blocking(self._job.result(timeout))
+        return blocking(self._job.result, timeout)
 
     def cancel(self) -> bool:
-        return blocking(self._job.cancel())
+        return blocking(self._job.cancel)
 
     def stream(self, after: str | None = None, timeout: float | None = None) -> Iterator[StreamEvent]:
         events = self._job.stream(after, timeout)
@@ -71,5 +72,5 @@ class Job(Generic[R]):
         async def step() -> StreamEvent | None:
             return await anext(events, None)
 
-        while event := blocking(step()):
+        while event := blocking(step):
             yield event

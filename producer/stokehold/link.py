@@ -2,39 +2,11 @@
 
 import asyncio
 import os
-import selectors
-import threading
 import weakref
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
 
 from stokehold.address import Address
 from stokehold.session import Session
-
-T = TypeVar("T")
-
-_background: dict[int, asyncio.AbstractEventLoop] = {}  # by process id
-
-
-def _background_loop() -> asyncio.AbstractEventLoop:
-    if (loop := _background.get(os.getpid())) is None:
-        # An epoll set would be shared with a forked child, which could then unhook our sockets.
-        new = asyncio.SelectorEventLoop(selectors.PollSelector())
-        if (loop := _background.setdefault(os.getpid(), new)) is new:
-            threading.Thread(target=loop.run_forever, name="stokehold", daemon=True).start()
-        else:
-            new.close()
-    return loop
-
-
-def blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run on this process's background loop, and wait."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, _background_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after a KeyboardInterrupt
 
 
 class Link:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.jobs.status import ModelStatus
 from stokehold_core.processes.launcher import ChildProcess, python_module
 from stokehold_core.processes.readiness import all_warm, workers_of
@@ -17,7 +17,7 @@ def survey(redis_url: str) -> dict[str, ModelStatus]:
         async with Store(redis_url) as store:
             return {model.name: model for model in await store.survey()}
 
-    return blocking(ask())
+    return blocking(ask)
 
 
 def write_fleet(fleet: Mapping[str, Any], file: Path) -> Path:

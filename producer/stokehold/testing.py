@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from stokehold.background import blocking
 from stokehold.client import Client
-from stokehold.link import blocking
 from stokehold.local import LocalSupervisor
 from stokehold_core import extras
 from stokehold_core.jobs.requests import Kind, PoolTask
@@ -145,8 +145,8 @@ class MemoryFleet(FakeFleet):
         extras.require("testing")
         self.redis_url = f"memory://{secrets.token_hex(8)}"
         workers = MemoryWorkers(self.redis_url, validated(Fleet, tables))
-        blocking(workers.start())
-        parts.callback(lambda: blocking(workers.stop()))
+        blocking(workers.start)
+        parts.callback(blocking, workers.stop)
 
 
 def _as_setting(reply: str | ToolCall | Sequence[ToolCall]) -> str | list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import contextmanager, suppress
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 
 
 @contextmanager
@@ -16,8 +16,8 @@ def in_background(coroutine):
         with suppress(asyncio.CancelledError):
             await task
 
-    task = blocking(start())
+    task = blocking(start)
     try:
         yield
     finally:
-        blocking(stop(task))
+        blocking(stop, task)

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from stokehold import Client
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import survey
 from stokehold_core.connection import connect
 from stokehold_core.store import Store
@@ -65,7 +65,7 @@ def test_answers_and_failures_land_in_separate_files_under_the_callers_tenant(op
         id: len(openai.files.content(id).content) for id in (batch.output_file_id, batch.error_file_id)
     }
     assert (batch.usage.input_tokens, batch.usage.output_tokens, batch.usage.total_tokens) == (4, 3, 7)
-    charged = {used.tenant: used.completion_tokens for used in blocking(usage(stack.redis_url))}
+    charged = {used.tenant: used.completion_tokens for used in blocking(usage, stack.redis_url)}
     assert charged[openai.api_key] == 3
     eventually(lambda: not (stack.storage / batch.id).exists())
 
@@ -112,7 +112,7 @@ def test_bad_lines_fail_validation_by_number_before_any_work(openai, stack):
     causes = {2: "/v1/nowhere", 3: "stream", 5: "JSON", 7: "custom_id", 8: "gpt-5", 9: "/v1/embeddings"}
     assert [error.line for error in batch.errors.data] == list(causes)
     assert all(causes[error.line] in error.message for error in batch.errors.data)
-    assert openai.api_key not in {used.tenant for used in blocking(usage(stack.redis_url))}
+    assert openai.api_key not in {used.tenant for used in blocking(usage, stack.redis_url)}
 
 
 @pytest.mark.parametrize("content", [b"", b"\r\n\r\n", b"PAR1\x00\xff\xfe" * 100, b"[" * 100_000])

@@ -11,7 +11,7 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from stokehold import InvalidRequest
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.connection import connect
 from stokehold_core.jobs.validation import validated
 from stokehold_core.services import upkeep
@@ -97,7 +97,7 @@ def allow(redis_server):
 
     def allow(*receivers, **settings):
         webhooks = {"allow": [receiver.url for receiver in receivers]} | settings
-        return blocking(register(Fleet(models={"chat": fake_model()}, webhooks=webhooks)))
+        return blocking(register, Fleet(models={"chat": fake_model()}, webhooks=webhooks))
 
     return allow
 

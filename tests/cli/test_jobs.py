@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -155,8 +156,10 @@ def test_ctrl_c_cancels_the_job(launch):
     command = launch("generate", "m", "again", "--max-tokens", 10**5, "--stream").until_it_says("again")
     command.process.send_signal(signal.SIGINT)
     assert command.wait() == 130
+    said = re.fullmatch(r"( again)+\s+job (\S+) was cancelled\n", command.output())
+    assert said, command.output()
     with Client() as client:
-        job = client.job(command.output().split()[-3])
+        job = client.job(said[2])
         eventually(lambda: job.status().state == "cancelled")
 
 

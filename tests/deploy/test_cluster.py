@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.main import get_command
 
 from stokehold import Client
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_cli.main import app
 from stokehold_core.services.metrics import fleet_metrics
 from stokehold_core.settings.fleet import load_fleet
@@ -116,7 +116,7 @@ def test_every_query_parses_and_names_only_metrics_and_labels_that_are_exported(
     supervise(m=fake_model())
     with Client(redis_server.url) as client:
         client.generate("m", "a").result(PATIENCE)
-    text = blocking(scrape())
+    text = blocking(scrape)
     promtool("check", "metrics", input=text)
     exported = {
         s.name: set(s.labels) for family in text_string_to_metric_families(text) for s in family.samples

@@ -5,9 +5,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stokehold import AsyncClient, JobFailed
+from stokehold.background import blocking
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.runner import run_batch
-from stokehold.link import blocking
 from stokehold.session import Session
 from stokehold_core.connection import connect
 from stokehold_core.services.metrics import MAX_TENANT_SERIES, fleet_metrics
@@ -30,7 +30,7 @@ def scrape(redis_server):
             for s in family.samples
         }
 
-    return lambda: blocking(scrape())
+    return lambda: blocking(scrape)
 
 
 def test_the_backlog_is_exported_with_no_worker_up(scrape, register, client):

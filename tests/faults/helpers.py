@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from benchmarks.chaos.fleet import is_alive
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import survey
 from stokehold.session import Session
 from tests.support import PATIENCE, eventually, runs
@@ -64,4 +64,4 @@ def in_session(url, call):
         async with Session(url) as session:
             return await call(session)
 
-    return blocking(run())
+    return blocking(run)

@@ -9,7 +9,7 @@ import orjson
 import pytest
 
 from stokehold import AccessDenied, Client, InvalidRequest, JobCancelled, JobFailed, QueueFull, StokeholdError
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.jobs.limits import MAX_INPUTS
 from stokehold_core.store import Store
 from stokehold_core.store.runs import recent_runs
@@ -138,7 +138,7 @@ def test_a_run_is_reported_under_the_keys_tenant_and_replaces_no_other(call, sta
 
     for key, ok in (("acme-new", 1), ("zenith-key", 2)):
         assert call("report_run", key, run=RUN | {"ok": ok}, rows_left={}).status_code == 200
-    assert {(run.tenant, run.ok) for run in blocking(runs()) if run.started_at == 1} == {
+    assert {(run.tenant, run.ok) for run in blocking(runs) if run.started_at == 1} == {
         ("acme", 1),
         ("zenith", 2),
     }

@@ -21,7 +21,7 @@ from stokehold import (
     UnknownJob,
     UnknownModel,
 )
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.testing import FakeFleet
 from stokehold_core.connection import connect
 from stokehold_core.jobs.limits import MAX_JOB_BYTES
@@ -137,7 +137,7 @@ def test_on_request_the_key_of_a_job_that_did_not_succeed_starts_a_new_one(eithe
     good = submit("short", retry_failed=True)
     assert good.result(PATIENCE).text == " short"
 
-    blocking(forget(either, [cancelled.id, expired.id, failed.id]))
+    blocking(forget, either, [cancelled.id, expired.id, failed.id])
     assert submit("short", retry_failed=True).id == submit("short").id == good.id
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stokehold import AsyncClient, JobCancelled, JobExpired
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import survey
 from stokehold.session import Session
 from stokehold_core.celery.messages import JobOptions
@@ -42,7 +42,7 @@ def test_tokens_are_counted_by_tenant_and_model(warm, fleet):
             return await session.store.usage()
 
     used = [
-        (u.model, u.prompt_tokens, u.completion_tokens) for u in blocking(usage()) if u.tenant == "team:one"
+        (u.model, u.prompt_tokens, u.completion_tokens) for u in blocking(usage) if u.tenant == "team:one"
     ]
     assert used == [("quick", 4, 10), ("slow", 3, 0)]
 

@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.celery.outcomes import encode_success
 from stokehold_core.services import upkeep
 from stokehold_core.settings.fleet import Fleet
@@ -23,7 +23,7 @@ class Bench:
     def register(self, name, **settings):
         fleet = Fleet(models={name: fake_model(**settings)})
         self.models |= fleet.models
-        blocking(upkeep.register(self.store, fleet))
+        blocking(upkeep.register, self.store, fleet)
 
     def submit(self, model="m", **options):
         return self.client.generate(model, "a", **options)
@@ -41,13 +41,13 @@ class Bench:
         return seconds + microseconds / 1e6
 
     def survey(self, model="m"):
-        [status] = blocking(self.store.survey(model))
+        [status] = blocking(self.store.survey, model)
         return status
 
     def upkeep(self, seconds_since_last=0.5):
         """One round, however recent the last one was."""
         self.redis.set("stokehold:clock", self.now() - seconds_since_last)
-        return blocking(self.store.upkeep(15))
+        return blocking(self.store.upkeep, 15)
 
     def worker(self, name="w", model="m"):
         return Worker(Lease(self.redis, self.models[model], name))

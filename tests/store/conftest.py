@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from stokehold import Client
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.connection import connect
 from stokehold_core.processes.embedded import EmbeddedRedis
 from tests.store.bench import Bench
@@ -23,7 +23,7 @@ def bench_at(url):
         bench = Bench(url, redis, client)
         bench.register("m")
         yield bench
-        blocking(bench.store.close())
+        blocking(bench.store.close)
 
 
 @pytest.fixture(params=["fakeredis", "redis"])

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stokehold import JobExpired, QueueFull
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.session import Session
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.requests import GenerateRequest
@@ -20,7 +20,7 @@ def submit_all(bench, options):
             request = GenerateRequest.parse("a")
             return await asyncio.gather(*(session.submit("m", request, one) for one in options))
 
-    return [mailbox.job_id for mailbox in blocking(submit())]
+    return [mailbox.job_id for mailbox in blocking(submit)]
 
 
 def expire(bench, job_id):
@@ -33,7 +33,7 @@ def cancel(bench, job_id):
 
 
 def forget(bench, job_id):
-    blocking(bench.store.forget([job_id]))
+    blocking(bench.store.forget, [job_id])
 
 
 @pytest.mark.parametrize("end", [cancel, expire, forget])
@@ -68,7 +68,7 @@ def test_an_expired_job_is_listed_with_its_cause_and_a_cancelled_one_is_not(benc
     with pytest.raises(JobExpired):
         claimed.result(0)
 
-    listed = blocking(bench.store.failed())
+    listed = blocking(bench.store.failed)
     assert {job.id for job in listed} == {queued.id, claimed.id}
     for job in listed:
         assert (job.error.code, job.replayable) == ("expired", False)

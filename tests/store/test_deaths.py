@@ -1,11 +1,11 @@
 """A model's status keeps the last death of one of its workers."""
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.jobs.status import Death, WorkerStatus
 
 
 def report(bench, name, state="ready", **fields):
-    blocking(bench.store.report([WorkerStatus(name=name, model="m", state=state, **fields)]))
+    blocking(bench.store.report, [WorkerStatus(name=name, model="m", state=state, **fields)])
 
 
 def fall_silent(bench, name):

@@ -3,7 +3,7 @@
 import pytest
 
 from stokehold import JobFailed, UnknownJob
-from stokehold.link import blocking
+from stokehold.background import blocking
 from tests.support import PATIENCE
 
 
@@ -26,7 +26,7 @@ def test_a_job_is_queued_claimed_streamed_finished_and_forgotten(bench):
     model = bench.survey()
     assert (model.totals["succeeded"], model.totals["completion_tokens"]) == (1, 2)
     assert (model.queue_seconds.count, model.engine_seconds.count) == (1, 1)
-    blocking(bench.store.forget([job.id]))
+    blocking(bench.store.forget, [job.id])
     with pytest.raises(UnknownJob):
         job.status()
 
@@ -36,5 +36,5 @@ def test_a_failure_is_raised_and_listed(bench):
     worker.fail(*worker.claim(), message="out of coal")
     with pytest.raises(JobFailed, match="out of coal"):
         job.result(PATIENCE)
-    [listed] = blocking(bench.store.failed())
+    [listed] = blocking(bench.store.failed)
     assert (listed.id, listed.error.message, listed.replayable) == (job.id, "out of coal", True)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from stokehold import InvalidRequest, JobCancelled, UnknownModel
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store import selection
 from stokehold_core.store.backlogs import tenant_backlogs
@@ -146,9 +146,9 @@ def test_the_newest_jobs_are_found_without_reading_the_older_ones(bench, tenant,
 def test_a_long_queue_is_cancelled_and_freed_and_later_jobs_are_left(bench):
     for _ in range(120):
         bench.submit(tenant="ann")
-    chosen = blocking(Selection.of(bench.store, JobFilter(tenant="ann")))
+    chosen = blocking(Selection.of, bench.store, JobFilter(tenant="ann"))
     later = bench.submit(tenant="ann")
-    assert blocking(chosen.cancel()).cancelled == 120
+    assert blocking(chosen.cancel).cancelled == 120
     assert bench.redis.llen("stokehold:lane:m:3:ann") == bench.survey().waiting == 1
     assert bench.worker().drain() == [later.id]
 
@@ -157,7 +157,7 @@ def test_a_plain_job_belongs_to_the_tenant_in_its_header_and_its_listed_id_works
     headers = {"task": "stokehold.embed", "id": "theirs", "stokehold_tenant": "ann"}
     bench.redis.lpush(inbox_keys("m")[0], json.dumps({"body": "", "headers": headers}), "not a task")
     kept, revoked = bench.push_plain(), bench.push_plain()
-    blocking(bench.store.revoke(revoked))
+    blocking(bench.store.revoke, revoked)
     assert (listed(bench, tenant="ann"), listed(bench, tenant="default")) == (["theirs"], [kept])
     assert bench.client.job(kept).status().state == "queued"
     assert bench.client.cancel_jobs(tenant="ann").cancelled == 1
@@ -171,7 +171,7 @@ def test_a_plain_job_belongs_to_the_tenant_in_its_header_and_its_listed_id_works
 def test_the_list_says_when_it_lacks_ended_jobs(bench):
     job, worker = bench.submit(), bench.worker()
     worker.drain()
-    blocking(bench.store.forget([job.id]))
+    blocking(bench.store.forget, [job.id])
     [note] = bench.client.jobs().notes
     assert "model m has had more jobs succeed" in note
     assert bench.client.jobs(state="queued").notes == []
@@ -214,7 +214,7 @@ def test_each_tenants_backlog_leaves_out_what_has_ended(bench):
     bench.submit(tenant="ann").cancel()
     bench.submit(tenant="bob").cancel()
     bench.push_plain()
-    ann, default = blocking(tenant_backlogs(bench.store, [bench.survey()]))
+    ann, default = blocking(tenant_backlogs, bench.store, [bench.survey()])
     assert (ann.tenant, ann.waiting, default.tenant, default.waiting) == ("ann", 2, "default", 1)
     assert ann.oldest_seconds >= 599 > default.oldest_seconds
 
@@ -223,10 +223,10 @@ def test_a_paused_model_accepts_and_finishes_jobs_but_starts_none(bench):
     bench.register("other")
     worker, running = bench.worker(), bench.submit()
     worker.claim()
-    assert [blocking(set_paused(bench.store, "m", True)) for _ in range(2)] == [True, False]
+    assert [blocking(set_paused, bench.store, "m", True) for _ in range(2)] == [True, False]
     waiting, others = bench.submit(), bench.submit("other")
     assert worker.finish(running.id)
     assert (worker.claim(), bench.worker(model="other").claim()) == ([], [others.id])
     assert "paused until `stokehold resume m`" in waiting.status().reason
-    assert blocking(set_paused(bench.store, "m", False))
+    assert blocking(set_paused, bench.store, "m", False)
     assert worker.claim() == [waiting.id]

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 
 from stokehold import Client, QueueFull
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.store import Store
 
 MIB = 2**20
@@ -53,5 +53,5 @@ def test_without_info_jobs_run_a_full_redis_refuses_and_the_operator_is_told(rea
         async with Store(url) as store:
             return await store.risks()
 
-    [risk] = blocking(risks())
+    [risk] = blocking(risks)
     assert "+info" in risk

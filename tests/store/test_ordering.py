@@ -1,6 +1,6 @@
 """Who goes next: by priority, then round-robin between tenants."""
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 
 
 def order_of(bench, jobs):
@@ -68,5 +68,5 @@ def test_tokens_are_charged_to_the_tenant_once(bench):
     job, worker = bench.submit(tenant="team:one"), bench.worker()
     worker.claim()
     assert [worker.finish(job.id, tokens=(2, 5)) for _ in range(2)] == [True, False]
-    [used] = blocking(bench.store.usage())
+    [used] = blocking(bench.store.usage)
     assert (used.tenant, used.model, used.prompt_tokens, used.completion_tokens) == ("team:one", "m", 2, 5)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from stokehold import Client, InvalidRequest, JobCancelled, UnknownModel, generate_signature
+from stokehold.background import blocking
 from stokehold.canvas import FleetSignature
-from stokehold.link import blocking
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.services import upkeep
 from stokehold_core.settings.fleet import Fleet
@@ -23,14 +23,14 @@ def start(bench):
         stores.append(store := Store(bench.url))
 
         def repeat():
-            blocking(upkeep.register(store, Fleet(models={name: fake_model(**settings)})))
+            blocking(upkeep.register, store, Fleet(models={name: fake_model(**settings)}))
 
         repeat()
         return repeat
 
     yield start
     for store in stores:
-        blocking(store.close())
+        blocking(store.close)
 
 
 def owner(bench, name):
@@ -39,11 +39,11 @@ def owner(bench, name):
 
 
 def names(bench):
-    return [model.name for model in blocking(bench.store.models())]
+    return [model.name for model in blocking(bench.store.models)]
 
 
 def unowned(bench):
-    return {queue.model: queue.waiting for queue in blocking(bench.store.unowned_queues())}
+    return {queue.model: queue.waiting for queue in blocking(bench.store.unowned_queues)}
 
 
 @pytest.mark.parametrize(("old", "new"), [("llama", "gemma"), ("gemma", "llama")])
@@ -110,7 +110,7 @@ def test_remove_cancels_a_models_jobs_wherever_they_are_and_spares_the_rest(benc
     plain = bench.push_plain()
     bench.redis.lpush("stokehold.m", "not a message")
 
-    assert blocking(bench.store.remove("m")) == 8
+    assert blocking(bench.store.remove, "m") == 8
 
     for job in (suspect, delayed, running, *queued, bench.client.job(plain)):
         with pytest.raises(JobCancelled, match="model m was removed"):
@@ -126,7 +126,7 @@ def test_remove_cancels_a_models_jobs_wherever_they_are_and_spares_the_rest(benc
 def test_a_removed_model_takes_no_job_until_a_new_process_registers_it(bench, start):
     repeat = start("m")
     bench.submit()  # so the client remembers the model
-    blocking(bench.store.remove("m"))
+    blocking(bench.store.remove, "m")
     repeat()
     with pytest.raises(UnknownModel):
         bench.submit()
@@ -138,27 +138,27 @@ def test_a_client_follows_an_alias_at_once_when_its_old_model_is_removed(bench, 
     start("llama", aliases=["chat"])
     bench.submit("chat")
     start("gemma", aliases=["chat"])
-    blocking(bench.store.remove("llama"))
+    blocking(bench.store.remove, "llama")
     assert bench.submit("chat").status().model == "gemma"
 
 
 def test_remove_refuses_a_model_that_has_workers_and_a_name_that_is_unknown(bench):
     job = bench.submit()
-    blocking(bench.store.report([WorkerStatus(name="w", model="m", state="ready")]))
+    blocking(bench.store.report, [WorkerStatus(name="w", model="m", state="ready")])
     with pytest.raises(InvalidRequest, match="still has workers"):
-        blocking(bench.store.remove("m"))
+        blocking(bench.store.remove, "m")
     for name in ("mm", "m\x06\x163", ""):
         with pytest.raises(UnknownModel):
-            blocking(bench.store.remove(name))
+            blocking(bench.store.remove, name)
     assert job.status().state == "queued"
 
 
 def test_remove_works_in_bounded_steps_and_can_be_resumed(real_bench):
     for _ in range(600):
         real_bench.push_plain()
-    assert blocking(real_bench.store._run("remove", "m", 60)) == [256, 1]
+    assert blocking(real_bench.store._run, "remove", "m", 60) == [256, 1]
     assert unowned(real_bench) == {"m": 344}
-    assert blocking(real_bench.store.remove("m")) == 344
+    assert blocking(real_bench.store.remove, "m") == 344
 
 
 def test_a_queue_with_no_model_is_shown_until_it_is_removed_or_registered(bench):
@@ -166,7 +166,7 @@ def test_a_queue_with_no_model_is_shown_until_it_is_removed_or_registered(bench)
         bench.push_plain(model)
     assert unowned(bench) == {"chta": 2, "later": 1}
     bench.register("later")
-    assert blocking(bench.store.remove("chta")) == 2
+    assert blocking(bench.store.remove, "chta") == 2
     assert unowned(bench) == {}
 
 

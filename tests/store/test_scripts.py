@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.jobs.errors import StoreError
 from stokehold_core.store.records import JobRecord
 
@@ -29,7 +29,7 @@ def test_an_error_in_a_script_names_its_file_and_line(real_bench):
 def test_an_error_in_a_shared_file_names_that_file(real_bench):
     real_bench.redis.set("stokehold:suspects:m", "not a list")
     with pytest.raises(StoreError, match=r"the script survey\.lua failed: WRONGTYPE") as failure:
-        blocking(real_bench.store.survey())
+        blocking(real_bench.store.survey)
     file, line = line_named_in(failure.value)
     assert (file, "key('suspects', model)" in line) == ("queues.lua", True)
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from stokehold import Client, InvalidRequest, QueueFull, Unavailable
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold_core.processes.embedded import EmbeddedRedis, free_port
 from tests.support import PATIENCE
 
@@ -77,7 +77,7 @@ def test_a_service_stops_at_its_start_and_names_the_need(cluster, command, tmp_p
 
 def test_redis_is_ready_only_while_a_submit_would_be_accepted(real_bench):
     def check():
-        blocking(real_bench.store.check_ready())
+        blocking(real_bench.store.check_ready)
 
     check()
     real_bench.redis.config_set("min-replicas-to-write", 1)

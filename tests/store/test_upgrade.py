@@ -3,7 +3,7 @@
 import pytest
 
 from stokehold import JobCancelled, QueueFull
-from stokehold.link import blocking
+from stokehold.background import blocking
 
 FILL = """
 import json, sys
@@ -30,6 +30,6 @@ def test_jobs_queued_and_cancelled_by_the_release(real_bench, released):
     assert sorted(bench.worker().drain()) == sorted([*ids[2:4], *later])
     assert (bench.survey().waiting, bench.redis.exists("stokehold:ended:m")) == (0, 0)
 
-    assert blocking(bench.store.remove("n")) == 4
+    assert blocking(bench.store.remove, "n") == 4
     with pytest.raises(JobCancelled, match="removed"):
         bench.client.job(ids[-1]).result(0)

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import write_fleet
 from stokehold_cli.applying import Applier
 from stokehold_core.store import Store
@@ -17,7 +17,7 @@ def processes(redis_url):
         async with Store(redis_url) as store:
             return await Processes(store).running()
 
-    return blocking(ask())
+    return blocking(ask)
 
 
 def apply_file(redis_url, file):
@@ -32,7 +32,7 @@ def apply_file(redis_url, file):
         return [line for plan in plans.values() for line in (*plan.settings, *plan.steps)]
 
     eventually(lambda: processes(redis_url))
-    return blocking(apply()), taken
+    return blocking(apply), taken
 
 
 def apply(supervisor, **models):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stokehold import InvalidRequest, JobFailed, QueueFull, StokeholdError
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.local import survey, write_fleet
 from stokehold_core.settings.fleet_file import file_digest, proof
 from stokehold_core.store import Store
@@ -136,7 +136,7 @@ def test_a_bad_file_changes_nothing_and_only_its_holder_can_have_a_file_applied(
         def answer():
             status = processes(supervisor.redis_url)[name]
             if id not in status.answers:
-                blocking(send(status.challenge))
+                blocking(send, status.challenge)
             return id in status.answers and status.answers[id].state != "working" and status.answers[id]
 
         return eventually(answer).state

@@ -12,7 +12,7 @@ from openai import OpenAI
 from standardwebhooks import Webhook
 
 from stokehold import AsyncClient, InvalidRequest, JobCancelled, JobExpired, JobFailed, UnknownJob
-from stokehold.link import blocking
+from stokehold.background import blocking
 from stokehold.testing import FakeFleet, MemoryFleet, RecordedRequest, ToolCall
 from tests.batches.test_webhooks import Receiver
 from tests.support import PATIENCE, eventually
@@ -159,7 +159,7 @@ def test_memory_fleets_share_nothing_and_leave_nothing_running():
         await asyncio.sleep(0.05)  # for the cancelled ones to end
         return asyncio.all_tasks() - {asyncio.current_task()}
 
-    tasks_before, environment = blocking(tasks()), dict(os.environ)
+    tasks_before, environment = blocking(tasks), dict(os.environ)
     with (
         MemoryFleet("chat", token_seconds=1, webhooks="http://127.0.0.1/") as one,
         MemoryFleet("chat") as two,
@@ -169,7 +169,7 @@ def test_memory_fleets_share_nothing_and_leave_nothing_running():
         with pytest.raises(UnknownJob):
             two.client.job(job.id).status()
     assert (len(one.requests), two.requests) == (1, [])
-    eventually(lambda: blocking(tasks()) <= tasks_before)
+    eventually(lambda: blocking(tasks) <= tasks_before)
     assert dict(os.environ) == environment
 
 

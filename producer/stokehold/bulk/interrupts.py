@@ -1,12 +1,13 @@
 """Stopping a run cleanly."""
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
 
-from stokehold.link import blocking
+from stokehold.background import blocking
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 30
@@ -19,17 +20,19 @@ def shield(work: Awaitable[T]) -> asyncio.Future[T]:
     return asyncio.shield(future)
 
 
-def blocking_to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
+def blocking_to_the_end(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Like `blocking`, but it has cleaned up by the time Ctrl-C reaches its caller."""
-    ended = threading.Event()
+    running = asyncio.Lock()
 
-    async def watched() -> T:
-        try:
-            return await coroutine
-        finally:
-            ended.set()
+    async def call() -> T:
+        async with running:
+            return await function(*args, **kwargs)
+
+    async def wait_for_its_end() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(running.acquire(), _CLEANUP_SECONDS)
 
     try:
-        return blocking(watched())
+        return blocking(call)
     finally:
-        ended.wait(_CLEANUP_SECONDS)
+        blocking(wait_for_its_end)
