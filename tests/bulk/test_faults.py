@@ -135,6 +135,20 @@ def test_a_run_outlasts_trouble_in_redis(
     assert held_in_redis(url) == []
 
 
+def test_on_progress_can_stop_a_run_that_waits_for_a_tokenizer(
+    client, register, tmp_path, in_background, monkeypatch
+):
+    def give_up(summary):
+        raise LookupError(summary.waiting)
+
+    monkeypatch.setattr("stokehold.bulk.runner._PATIENCE_SECONDS", 0.1)
+    register(m=fake_model())
+    options = {"model": "m", "task": "embed", "chunk_tokens": 10, "on_progress": give_up}
+    run = in_background(client.run, texts(1), tmp_path / "out", **options)
+    with pytest.raises(LookupError, match="no worker of m has sent its tokenizer"):
+        run.result(PATIENCE)
+
+
 @pytest.mark.slow
 def test_only_the_row_that_kills_engines_fails(client, supervise, tmp_path):
     supervise(m=fake_model({"die_on": "KILLER"}, retry_seconds=0.01))

@@ -118,16 +118,21 @@ class _Run:
 
     async def _room(self, model: str, on_progress: OnProgress) -> ModelRoom:
         """A worker must answer this, so say what the run waits for if none does soon."""
-        waiting = RunSummary(
-            seconds=_PATIENCE_SECONDS, waiting=f"no worker of {model} has sent its tokenizer"
-        )
-        notice = asyncio.get_running_loop().call_later(
-            _PATIENCE_SECONDS, on_progress or (lambda _: None), waiting
-        )
+
+        async def say_so() -> None:
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            if on_progress:
+                waiting = f"no worker of {model} has sent its tokenizer"
+                on_progress(RunSummary(seconds=_PATIENCE_SECONDS, waiting=waiting))
+
         try:
-            return await ask_for_room(self._dispatcher, model, self._options)
-        finally:
-            notice.cancel()
+            async with asyncio.TaskGroup() as asking:
+                notice = asking.create_task(say_so())
+                room = await ask_for_room(self._dispatcher, model, self._options)
+                notice.cancel()
+        except BaseExceptionGroup as group:
+            raise _first_of(group) from None
+        return room
 
     async def _send_all(self, on_progress: OnProgress) -> None:
         loop = asyncio.get_running_loop()
