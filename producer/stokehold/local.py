@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stokehold.background import blocking
+from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.jobs.status import ModelStatus
 from stokehold_core.processes.launcher import ChildProcess, python_module
 from stokehold_core.processes.readiness import all_warm, workers_of
@@ -40,4 +41,8 @@ class LocalSupervisor(ChildProcess):
         self.spawn()
 
     def is_ready(self) -> bool:
-        return all_warm(workers_of(self.process.pid, survey(self.redis_url).values()), self._replicas)
+        try:
+            models = survey(self.redis_url).values()
+        except Unavailable:  # on a busy machine one look can time out, and the next will answer
+            return False
+        return all_warm(workers_of(self.process.pid, models), self._replicas)

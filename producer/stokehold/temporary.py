@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from stokehold.link import Link
@@ -70,13 +70,17 @@ class TemporaryStack:
         """Raises once the stack has ended, since a run would wait for it for ever."""
         while not (ending := self.why_it_ended()):
             await asyncio.sleep(_WATCH_SECONDS)
-            with suppress(Unavailable):
-                self._tell_of_failed_starts(await self._workers())
+            self._tell_of_failed_starts(await self._workers())
         self.is_sound = False
         raise self._failure(f"{ending}\nthe same command resumes")
 
     async def _workers(self) -> list[WorkerStatus]:
-        return [worker for model in await self.link.session().store.survey() for worker in model.workers]
+        """Empty while Redis does not answer. `why_it_ended` tells whether it never will."""
+        try:
+            models = await self.link.session().store.survey()
+        except Unavailable:
+            return []
+        return [worker for model in models for worker in model.workers]
 
     def _tell_of_failed_starts(self, workers: list[WorkerStatus]) -> None:
         for worker in workers:

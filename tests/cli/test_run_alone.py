@@ -95,6 +95,15 @@ def test_ctrl_c_while_the_model_loads_stops_every_process(launch):
     assert not survivors(processes) and not Path("out").exists()
 
 
+def test_a_redis_that_dies_while_the_model_loads_is_named(launch):
+    write_fleet(Path("fleet.json"), m=fake_model({"start_seconds": 600}))
+    command = launch(*RUN, "-o", "out").until_it_says("m (CPU) starting")
+    [redis] = [process for process in command.family() if process.name().endswith("-server")]
+    redis.kill()
+    assert command.wait() == 1
+    assert "this run's embedded Redis ended" in command.output()
+
+
 @pytest.mark.slow
 def test_a_run_whose_redis_dies_says_so_and_does_not_wait_for_ever(launch):
     Path("gate").touch()

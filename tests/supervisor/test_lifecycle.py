@@ -147,6 +147,15 @@ def test_sigterm_does_not_wait_for_an_engine_to_load(supervise):
     assert is_gone(loading)
 
 
+def test_the_wait_for_a_start_outlasts_a_redis_that_does_not_answer(supervise, client, redis_server):
+    supervisor = supervise(wait=False, chat=fake_model())
+    redis_server.stop()
+    assert not supervisor.is_ready()
+    redis_server.start()
+    supervisor.wait_until_ready(PATIENCE)
+    assert client.generate("chat", "back").result(PATIENCE).text == " back"
+
+
 def test_a_worker_that_dies_while_redis_is_away_restarts_and_its_neighbour_does_not(
     supervise, client, redis_server, tmp_path
 ):
