@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -52,6 +53,12 @@ def pytest_collection_modifyitems(config, items):
     for test in items:
         file = test.nodeid.partition("::")[0]
         test.add_marker(pytest.mark.xdist_group(GROUPS.get(stage_of(test), file)))
+
+
+def pytest_collection_finish():
+    """Imports leave a million objects. Under load, a collection that walks them can time a connection out."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):

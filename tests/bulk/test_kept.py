@@ -134,7 +134,7 @@ def test_a_quoted_line_end_in_a_csv_is_kept(fleet, tmp_path, output):
 def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_column(
     fleet, tmp_path, request
 ):
-    gc.disable()  # with vLLM imported, one full collection takes longer than either run
+    gc.disable()  # one full collection can take longer than either run
     request.addfinalizer(gc.enable)
 
     def cpu_seconds(name, metas):
