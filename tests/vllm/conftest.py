@@ -2,7 +2,7 @@
 
 import threading
 import tomllib
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -60,14 +60,14 @@ def fleet_redis(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def warm(fleet_redis, tmp_path_factory):
-    """warm(name, **table) starts a model on the CPU, for the rest of the session."""
-    with Client(fleet_redis.url) as client, ExitStack() as running:
+    """`with warm(name, **table)` serves a model on the CPU, and frees its gigabytes afterwards."""
+    with Client(fleet_redis.url) as client:
 
+        @contextmanager
         def warm(name, **table):
             fleet = {"models": {name: {"gpus": [], "drain_seconds": 0, "hang_seconds": PATIENCE} | table}}
-            supervisor = LocalSupervisor(fleet_redis.url, fleet, tmp_path_factory.mktemp(name))
-            running.enter_context(supervisor).wait_until_ready()
-            return Warm(name, table["model"], fleet_redis.url, client, supervisor)
+            with LocalSupervisor(fleet_redis.url, fleet, tmp_path_factory.mktemp(name)) as supervisor:
+                yield Warm(name, table["model"], fleet_redis.url, client, supervisor.wait_until_ready())
 
         yield warm
 
@@ -75,7 +75,7 @@ def warm(fleet_redis, tmp_path_factory):
 @pytest.fixture(scope="session")
 def chat(warm, tmp_path_factory):
     """SmolLM2 with tools, and a LoRA adapter named "noise"."""
-    return warm(
+    with warm(
         "chat",
         model=CHAT,
         aliases=["gpt-4o-mini"],
@@ -92,23 +92,28 @@ def chat(warm, tmp_path_factory):
             "enable_auto_tool_choice": "true",
             "disable_log_requests": True,
         },
-    )
+    ) as model:
+        yield model
 
 
 @pytest.fixture(scope="session")
 def mini(warm):
     """MiniLM, told that it may shorten its vectors."""
-    return warm("mini", model=MINI, engine={"max_num_seqs": 32, "hf_overrides": {"is_matryoshka": True}})
+    engine = {"max_num_seqs": 32, "hf_overrides": {"is_matryoshka": True}}
+    with warm("mini", model=MINI, engine=engine) as model:
+        yield model
 
 
 @pytest.fixture(scope="session")
 def rank(warm):
-    return warm("rank", model=RANK, engine={"max_num_seqs": 32})
+    with warm("rank", model=RANK, engine={"max_num_seqs": 32}) as model:
+        yield model
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def whisper(warm):
-    return warm("whisper", model=WHISPER, engine={"max_num_seqs": 4})
+    with warm("whisper", model=WHISPER, engine={"max_num_seqs": 4}) as model:
+        yield model
 
 
 @pytest.fixture(scope="session")
@@ -126,7 +131,8 @@ def prithvi(warm, site, tmp_path_factory):
     engine |= {"load_format": "dummy", "skip_mm_profiling": True}
     engine |= dict.fromkeys(("max_model_len", "max_num_batched_tokens", "max_num_seqs"), 4)
     folder = tiny_models.prithvi(tmp_path_factory.mktemp("prithvi"))
-    return warm("prithvi", model=str(folder), engine=engine, **site.allowances)
+    with warm("prithvi", model=str(folder), engine=engine, **site.allowances) as model:
+        yield model
 
 
 class Site:

@@ -32,7 +32,8 @@ CALL_A_TOOL = {"tools": TOOLS, "tool_choice": "required", "logit_bias": {2: 100}
 def fake(warm):
     weather = {"name": "weather", "arguments": {"city": "Paris"}}
     engine = {"max_model_len": 256, "dimensions": 64, "replies": {"France": [weather]}}
-    return warm("fake", **fake_model(engine, loras={"noise": "."}))
+    with warm("fake", **fake_model(engine, loras={"noise": "."})) as model:
+        yield model
 
 
 @pytest.fixture(params=["fake", pytest.param("vllm", marks=pytest.mark.vllm)])

@@ -218,11 +218,11 @@ def test_coheres_input_type_picks_the_models_own_prompt(co, warm, tmp_path):
     folder = shutil.copytree(snapshot_download(MINI, allow_patterns=files), tmp_path / "prompted")
     prompts = {"query": "query: ", "passage": "passage: ", "Clustering": "topic: ", "title": "title: "}
     (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": prompts}))
-    warm("prompted", model=str(folder), engine={"max_num_seqs": 8})
-    reference = SentenceTransformer(str(folder), device="cpu")
-    picked = {"search_query": "query", "search_document": "passage", "clustering": "Clustering"}
-    for input_type, name in (picked | {"title": "title", "classification": None}).items():
-        vectors = co.embed(model="prompted", texts=TEXTS, input_type=input_type).embeddings.float_
-        np.testing.assert_allclose(vectors, reference.encode(TEXTS, prompt_name=name), atol=1e-4)
-    with pytest.raises(cohere.BadRequestError, match="this model has: query, passage"):
-        co.embed(model="prompted", texts=TEXTS, input_type="image")
+    with warm("prompted", model=str(folder), engine={"max_num_seqs": 8}):
+        reference = SentenceTransformer(str(folder), device="cpu")
+        picked = {"search_query": "query", "search_document": "passage", "clustering": "Clustering"}
+        for input_type, name in (picked | {"title": "title", "classification": None}).items():
+            vectors = co.embed(model="prompted", texts=TEXTS, input_type=input_type).embeddings.float_
+            np.testing.assert_allclose(vectors, reference.encode(TEXTS, prompt_name=name), atol=1e-4)
+        with pytest.raises(cohere.BadRequestError, match="this model has: query, passage"):
+            co.embed(model="prompted", texts=TEXTS, input_type="image")

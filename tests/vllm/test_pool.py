@@ -158,11 +158,10 @@ def test_scores_match_transformers(rank, logits, spelling, use_activation):
 @pytest.mark.slow
 def test_a_cross_encoders_activation_is_applied_once_and_only_on_request(warm, logits):
     sigmoid = {"problem_type": "multi_label_classification"}
-    model = warm("sigmoid", model=RANK, engine={"max_num_seqs": 4, "hf_overrides": sigmoid})
-    raw = np.array([logits(QUERY, document) for document in DOCUMENTS])
-    np.testing.assert_allclose(model.pool(PAIRS).data, 1 / (1 + np.exp(-raw)), rtol=1e-3)
-    np.testing.assert_allclose(model.pool(PAIRS, use_activation=False).data, raw, rtol=1e-3)
-    model.supervisor.stop()
+    with warm("sigmoid", model=RANK, engine={"max_num_seqs": 4, "hf_overrides": sigmoid}) as model:
+        raw = np.array([logits(QUERY, document) for document in DOCUMENTS])
+        np.testing.assert_allclose(model.pool(PAIRS).data, 1 / (1 + np.exp(-raw)), rtol=1e-3)
+        np.testing.assert_allclose(model.pool(PAIRS, use_activation=False).data, raw, rtol=1e-3)
 
 
 def test_rerank_keeps_the_best_and_cuts_pairs_on_request(rank, logits):

@@ -37,10 +37,9 @@ def vision(warm, site, tmp_path_factory):
     }
     env = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "100"}
     folder = tiny_models.vision_model(tmp_path_factory.mktemp("vision"))
-    vision = warm("vision", model=str(folder), engine=engine, env=env, **site.allowances)
-    yield vision
-    assert vision.worker().restarts == 0
-    vision.supervisor.stop()
+    with warm("vision", model=str(folder), engine=engine, env=env, **site.allowances) as vision:
+        yield vision
+        assert vision.worker().restarts == 0
 
 
 def data_url(path):
