@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
+from unicodedata import category
 
 import orjson
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
@@ -9,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import (
     MAX_CHOICES,
+    MAX_LABEL_LENGTH,
+    MAX_LABELS,
     MAX_NAME_LENGTH,
     MAX_PARAMS_VALUES,
     MAX_STOP_STRINGS,
@@ -36,6 +39,18 @@ def _flag_as_count(value: Any) -> Any:
     return value
 
 
+def _check_labels(labels: list[str]) -> list[str]:
+    if not 2 <= len(labels) <= MAX_LABELS or len(set(labels)) < len(labels):
+        raise ValueError(f"give 2 to {MAX_LABELS} labels, each once")
+    for label in labels:
+        if len(label) > MAX_LABEL_LENGTH:
+            raise ValueError(f"{label!r:.100} is over the limit of {MAX_LABEL_LENGTH} characters")
+        # Not `isprintable`, which refuses the joiners that Persian and emoji are written with.
+        if not label or label != label.strip() or any(category(letter) in ("Cc", "Cs") for letter in label):
+            raise ValueError(f"{label!r:.100} must be printable text, with no space at its ends")
+    return labels
+
+
 _INT32 = 2**31 - 1
 Count = Annotated[int, Field(ge=0, le=_INT32)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -45,6 +60,13 @@ Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[Count], Field(fail_fast=True)]
 Texts = Annotated[list[Text], Field(fail_fast=True)]
 Biases = Annotated[dict[Count, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+Labels = Annotated[list[str], Field(fail_fast=True), AfterValidator(_check_labels)]
+
+# They give the answer another form, or describe tokens that were sampled.
+_NOT_WITH_LABELS = (
+    "response_format", "structured_outputs", "tools", "transcription", "echo",
+    "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids",
+)  # fmt: skip
 
 
 class Params(Strict):
@@ -129,6 +151,7 @@ class GenerateParams(Params):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
 
+    labels: Labels | None = None  # the answer is the likeliest of these
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
     tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
@@ -160,7 +183,17 @@ class GenerateParams(Params):
             raise ValueError("max_tokens must be at least 1, or 0 with echo")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise ValueError("min_tokens is above max_tokens")
+        if self.labels:
+            self._only_chooses()
         return self
+
+    def _only_chooses(self) -> None:
+        if (self.n or 1) > 1:
+            raise ValueError("n cannot be combined with labels: nothing is sampled, so there is one answer")
+        for name in _NOT_WITH_LABELS:
+            value = self.echoes or None if name == "echo" else getattr(self, name)
+            if value is not False and value not in (None, [], {"type": "text"}):
+                raise ValueError(f"{name} cannot be combined with labels, which set the answer's form")
 
     @property
     def echoes(self) -> bool:

@@ -55,7 +55,15 @@ class Choice(Record):
     prompt_text: str | None = Field(default=None, exclude_if=_is_none)
 
 
-class StreamEvent(Choice):
+class Labelled(Record):
+    """What a job with `labels` chose. Other jobs have none of these."""
+
+    label: str | None = Field(default=None, exclude_if=_is_none)
+    probs: dict[str, float] | None = Field(default=None, exclude_if=_is_none)  # shares of `coverage`
+    coverage: float | None = Field(default=None, exclude_if=_is_none)  # what the labels held, from 0 to 1
+
+
+class StreamEvent(Labelled, Choice):
     """The next piece of choice `index`, or a reset: the job started again, so drop all that came before."""
 
     id: str
@@ -79,7 +87,7 @@ class Transcript(Record):
     segments: list[dict[str, Any]] | None = None  # with timestamps; in OpenAI's shape
 
 
-class GenerateResult(Result):
+class GenerateResult(Labelled, Result):
     """`text` is the first choice's."""
 
     text: str

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stokehold_core.jobs.requests import EmbedRequest, GenerateRequest, PoolRequest
-from stokehold_core.jobs.results import Choice, Logprob, Transcript, Usage
+from stokehold_core.jobs.results import Choice, Labelled, Logprob, Transcript, Usage
 from stokehold_core.jobs.status import DEFAULT_TENANT, EngineInfo
 
 # A streamed piece of one choice: those fields of `Choice` that it sets, as strict JSON values.
@@ -49,6 +49,7 @@ class Generation:
     prompt_logprobs: list[Logprob] | None = None
     truncated: bool = False
     transcript: Transcript | None = None
+    labelled: Labelled | None = None
 
 
 @dataclass(slots=True)

@@ -42,6 +42,8 @@ async def answer(
             fields["prompt_logprobs"] = [logprob.model_dump() for logprob in generation.prompt_logprobs]
         if generation.transcript:
             fields["transcript"] = generation.transcript.model_dump()
+        if generation.labelled:
+            fields |= generation.labelled.model_dump()
         return fields, generation.truncated
 
     if isinstance(request, EmbedRequest):

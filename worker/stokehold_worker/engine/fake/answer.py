@@ -8,7 +8,7 @@ from typing import Any
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.requests import GenerateRequest
-from stokehold_core.jobs.results import Choice, Logprob, Transcript
+from stokehold_core.jobs.results import Choice, Labelled, Logprob, Transcript
 from stokehold_worker.engine.fake.options import FakeOptions, ScriptedCall
 from stokehold_worker.engine.interface import Delta
 
@@ -30,7 +30,10 @@ class Answer:
         self._stop_reason: str | None = None
 
         reply = self._scripted_reply(prompt, options)
-        if isinstance(reply, list):
+        self.labelled = _choose(params.labels, reply or prompt) if params.labels else None
+        if self.labelled:
+            self._tokens = [str(self.labelled.label)]
+        elif isinstance(reply, list):
             self._tool_calls = [_tool_call(call, f"{request_id}-{n}") for n, call in enumerate(reply)]
         elif reply is not None:
             self._tokens = _tokens_of(reply.split(" "))[: params.max_tokens]
@@ -38,7 +41,7 @@ class Answer:
             count = len(words) if params.max_tokens is None else params.max_tokens
             signature = f"~{zlib.crc32(request_id.encode()):x}" if options.sign_answers else ""
             self._tokens = [f" {word}{signature}" for word in itertools.islice(itertools.cycle(words), count)]
-        if params.stop:
+        if params.stop and not self.labelled:
             self._cut_at_the_first(params.stop)
 
     @property
@@ -62,6 +65,8 @@ class Answer:
             yield {"tool_calls": [{"index": index, "function": {"arguments": function["arguments"]}}]}
 
     def ending(self) -> Delta:
+        if self.labelled:
+            return {"finish_reason": "stop"} | self.labelled.model_dump()
         if self._stop_reason:
             return {"finish_reason": "stop", "stop_reason": self._stop_reason}
         if self._tool_calls:
@@ -120,6 +125,16 @@ class Answer:
             kept.append(token[:characters_left])
             characters_left -= len(token)
         self._tokens = kept
+
+
+def _choose(labels: list[str], said: object) -> Labelled:
+    """The longest label in the reply holds 0.9 of the probability, and all of them share a further 0.01."""
+    weights = dict.fromkeys(labels, 0.01 / len(labels))
+    if named := [label for label in labels if label in str(said)]:
+        weights[max(named, key=len)] += 0.9
+    coverage = sum(weights.values())
+    probs = {label: weight / coverage for label, weight in weights.items()}
+    return Labelled(label=max(probs, key=probs.__getitem__), probs=probs, coverage=coverage)
 
 
 def _tokens_of(words: list[str]) -> list[str]:

@@ -100,7 +100,8 @@ class FakeEngine:
             completion_tokens=answer.length * request.size,
         )
         choices = [answer.choice(index) for index in range(request.size)]
-        return Generation(choices, usage, answer.prompt_logprobs(), truncated, answer.transcript())
+        logprobs = answer.prompt_logprobs()
+        return Generation(choices, usage, logprobs, truncated, answer.transcript(), answer.labelled)
 
     async def embed(self, request: EmbedRequest, context: Context) -> Embeddings:
         self._accept(request, context)
