@@ -11,14 +11,17 @@ from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.speedups import speedups
 
 _SWITCH = "STOKEHOLD_EARLY_IMPORT"
+_NAME = "the early import"
 
 
 class _Process(ForkServerProcess):
     """It gets the worker's variables as they are at its start, as a spawned process would."""
 
     def start(self) -> None:
+        speedups.begin(_NAME)
         self._variables = dict(os.environ)
         super().start()
 
@@ -33,6 +36,8 @@ class _Context(ForkServerContext):
 
 def is_wanted(model: ModelSettings) -> bool:
     """By default, for an engine on one GPU. vLLM can bind only a spawned process to a NUMA node."""
+    if _NAME in speedups.withheld:
+        return False
     if chosen := os.environ.get(_SWITCH):
         return chosen == "1"
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
