@@ -52,12 +52,35 @@ def test_a_question_that_fails_fails_its_row_and_the_other_answers_stay(fleet, t
     assert column(tmp_path / "out.jsonl", "truncated") == [False, True, False, False, False]
 
 
+@pytest.mark.parametrize("update", [False, True])
+def test_a_null_spoils_only_the_questions_that_use_it(fleet, tmp_path, update):
+    cut = {"max_tokens": 1, "truncate_prompt_tokens": 1}
+    source = jsonl(
+        tmp_path / "a.jsonl",
+        {"text": "a", "name": None},
+        {"text": "b", "name": "c", "sampling_params": cut},
+        {"text": TOO_LONG, "name": "d"},
+        {"text": "e", "name": "f"},
+    )
+    ask = {"why": "{name} Why?", "who": "{text} Who?"}
+    fleet.client.run(source, tmp_path / "out", ask=ask, update=update, batch_size=10, **GENERATE)
+    null, short, long, whole = rows = records(tmp_path / "out")
+    assert (null["why"], null["who"], null["prompt_tokens"]) == (None, " a Who?", 2)
+    assert null["error"] == "why: not asked, since name is missing or null"
+    assert ([row["truncated"] for row in rows], short["completion_tokens"]) == (
+        [False, True, False, False],
+        2,
+    )
+    assert (long["why"], long["who"], long["error"][:4]) == (" d Why?", None, "who:")
+    assert (whole["why"], whole["who"], whole["error"]) == (" f Why?", " e Who?", None)
+
+
 def test_labels_and_schemas_apply_to_every_question(fleet, tmp_path):
     rows, ask = [{"a": "yes", "b": "no"}, {"a": "no", "b": "maybe"}], {"first": "{a}", "second": "{b}"}
     fleet.client.run(rows, tmp_path / "labels", ask=ask, labels="yes,no", **GENERATE)
-    fits, misfit = records(tmp_path / "labels")
-    assert (fits["first"], fits["second"], fits["second_probs"]["no"]) == ("yes", "no", 1)
-    assert (misfit["first"], misfit["error"]) == ("no", "second: the answer is not one of the labels")
+    sure, unsure = records(tmp_path / "labels")
+    assert (sure["first"], sure["second"], unsure["first"]) == ("yes", "no", "no")
+    assert sure["second_probs"]["no"] > 0.9 and unsure["second_coverage"] < 0.1 < unsure["first_coverage"]
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
     fleet.client.run(
         [{"a": '{"n":1}', "b": '{"n":2}'}], tmp_path / "typed", ask=ask, schema=schema, **GENERATE

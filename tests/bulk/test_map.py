@@ -63,6 +63,24 @@ async def test_the_async_client_maps_with_each_rows_own_parameters(fleet):
     assert out["text"].to_list() == [" go", " go go"]
 
 
+def test_a_template_shows_a_data_frames_values_even_beside_a_mixed_column(fleet):
+    frame = pd.DataFrame(
+        {
+            "mixed": ["a", 7, "c"],
+            "share": np.float32([0.1, 0.2, 0.3]),
+            "day": pd.to_datetime(["2024-01-02 03:04"] * 2 + [None]),
+        }
+    )
+    with pytest.warns(UserWarning, match="day is missing or null"):
+        out = fleet.client.map(frame, template="{mixed} {share} {day}", **GENERATE)
+    assert list(out["text"].fillna("")) == [" a 0.1 2024-01-02 03:04:00", " 7 0.2 2024-01-02 03:04:00", ""]
+
+
+def test_a_system_message_takes_a_column_of_the_table(fleet):
+    frame = pd.DataFrame({"text": ["a", "a"], "persona": ["pirate", "very old pirate"]})
+    assert list(fleet.client.map(frame, system="{persona}", **GENERATE)["prompt_tokens"]) == [2, 4]
+
+
 def test_the_progress_bar_ends_full_and_stays_out_of_logs(fleet, capsys):
     table, seen = pa.table({"text": texts(5)}), []
     fleet.client.map(table, **GENERATE, on_progress=seen.append)

@@ -12,7 +12,8 @@ import pydantic
 import pytest
 
 from stokehold import InvalidRequest, JobFailed
-from stokehold.bulk.columns.label_probs import label_probs
+from stokehold.bulk.columns.generated import TextColumns
+from stokehold_core.jobs.results import RowsResult
 from tests.bulk.command import command
 from tests.bulk.files import column, jsonl, records
 
@@ -59,7 +60,7 @@ FULL = LEAST | {
     "customer": {"name": "A", "since": "2020-01-31"},
     "code": "x",
     "rest": {"k": [1]},
-    "plan": {"then": [{}]},
+    "plan": {"then": [{"then": []}]},
 }
 
 
@@ -85,7 +86,7 @@ def test_each_property_becomes_a_typed_column(answer, tmp_path, schema):
     assert [full[name] for name in FULL] == [
         *("bugs", 1, 2.0, [2**53 + 1], True, datetime.datetime(2024, 2, 1, 11, tzinfo=datetime.UTC)),
         {"name": "A", "since": datetime.date(2020, 1, 31)},
-        *('"x"', '{"k":[1]}', '{"then":[{}]}'),
+        *('"x"', '{"k":[1]}', '{"then":[{"then":[]}]}'),
     ]
     assert (least["urgent"], least["orders"], least["customer"]) == (False, [], None)
 
@@ -104,9 +105,9 @@ def test_typed_answers_go_to_jsonl_and_csv_too(answer):
 def test_an_answer_that_does_not_fit_fails_its_row_and_keeps_its_text(answer):
     wrong = {
         "I cannot say": "does not fit the schema",
-        "[1]": "is not of type 'object'",
-        json.dumps({"team": "bugs"}): "'stars' is a required property",
-        json.dumps(LEAST | {"team": "sales"}): "$.team: 'sales' is not one of",
+        "[1]": "should be an object",
+        json.dumps({"team": "bugs"}): "stars: Field required",
+        json.dumps(LEAST | {"team": "sales"}): "team: Input should be 'billing' or 'bugs'",
         json.dumps(LEAST | {"orders": [1, 1]}): "an order is named twice",
         json.dumps(LEAST | {"orders": [2**64]}): "orders is not a value of the type list",
         json.dumps(LEAST | {"at": "2024-02-01T12:00:00"}): "at is not a value of the type timestamp",
@@ -118,6 +119,112 @@ def test_an_answer_that_does_not_fit_fails_its_row_and_keeps_its_text(answer):
     for row, (text, cause) in zip(rows, wrong.items(), strict=True):
         assert (row["text"].strip(), row["team"]) == (text, None)
         assert cause in row["error"]
+
+
+def test_a_json_schema_says_where_an_answer_does_not_fit(answer):
+    _, [row] = answer([LEAST | {"team": "sales"}], schema=Ticket.model_json_schema())
+    assert "$.team: 'sales' is not one of" in row["error"]
+
+
+class Address(pydantic.BaseModel):
+    city: str
+    country: str = "UK"
+
+
+class Person(pydantic.BaseModel):
+    name: str = pydantic.Field(alias="Name")
+    team: Literal["billing", "bugs"]
+    homes: list[Address]
+    tags: list[str] = pydantic.Field(default_factory=lambda: ["new"])
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def _tidy(cls, name):
+        return name.strip().title()
+
+    @pydantic.field_validator("team", mode="before")
+    @classmethod
+    def _lower(cls, team):
+        return team.lower()
+
+    @pydantic.computed_field
+    def letters(self) -> int:
+        return len(self.name)
+
+
+def test_columns_hold_what_a_pydantic_model_makes_of_the_answer(answer):
+    _, [row] = answer([{"Name": " ada ", "team": "BUGS", "homes": [{"city": "York"}]}], schema=Person)
+    made = {"Name": "Ada", "team": "bugs", "homes": [{"city": "York", "country": "UK"}], "tags": ["new"]}
+    assert row == row | made | {"letters": 3, "error": None}
+
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+ADDRESS, YORK = Address.model_json_schema(), {"city": "York"}
+IN_THE_UK = YORK | {"country": "UK"}
+
+
+def having(**properties):
+    return {"type": "object", "properties": properties}
+
+
+CAT = having(kind={"const": "cat"}, lives=NUMBER | {"default": 9})
+DOG = having(kind={"const": "dog"}, tricks=NUMBER | {"default": 0})
+
+
+@pytest.mark.parametrize(
+    ("schema", "given", "made"),
+    [
+        pytest.param(having(home=ADDRESS), {"home": YORK}, {"home": IN_THE_UK}, id="nested default"),
+        pytest.param(
+            having(homes={"type": "array", "items": {"anyOf": [ADDRESS, {"type": "null"}]}}),
+            {"homes": [YORK, None]},
+            {"homes": [IN_THE_UK, None]},
+            id="default in a list",
+        ),
+        pytest.param(
+            having(n={"$ref": "#/$defs/n"}) | {"$defs": {"n": NUMBER | {"default": 7}}},
+            {},
+            {"n": 7},
+            id="default behind a reference",
+        ),
+        pytest.param(
+            having(home=ADDRESS | {"default": YORK}), {}, {"home": IN_THE_UK}, id="default in a default"
+        ),
+        pytest.param(
+            having(next={"$ref": "#", "default": {}}), {}, {"next": "{}"}, id="default that holds itself"
+        ),
+        pytest.param(
+            having(a=TEXT) | {"allOf": [having(b=NUMBER), ADDRESS]},
+            {"a": "x", "b": 1} | YORK,
+            {"a": "x", "b": 1} | IN_THE_UK,
+            id="allOf",
+        ),
+        pytest.param(
+            having(home={"allOf": [ADDRESS, having(floor=NUMBER)]}),
+            {"home": YORK | {"floor": 2}},
+            {"home": IN_THE_UK | {"floor": 2}},
+            id="nested allOf",
+        ),
+        pytest.param(
+            having(floor=NUMBER) | {"$ref": "#/$defs/address", "$defs": {"address": ADDRESS}},
+            YORK | {"floor": 2},
+            IN_THE_UK | {"floor": 2},
+            id="properties beside a reference",
+        ),
+        pytest.param(
+            {"oneOf": [CAT, DOG]}, {"kind": "dog"}, {"kind": "dog", "lives": None, "tricks": 0}, id="oneOf"
+        ),
+        pytest.param(
+            having(kind=TEXT) | {"if": having(kind={"const": "cat"}), "then": CAT, "else": DOG},
+            {"kind": "cat"},
+            {"kind": "cat", "lives": 9, "tricks": None},
+            id="if",
+        ),
+    ],
+)
+def test_columns_hold_what_a_json_schema_makes_of_the_answer(answer, schema, given, made):
+    _, [row] = answer([given], schema=schema)
+    assert row == row | made | {"error": None}
 
 
 def test_a_run_stops_when_max_tokens_cuts_every_answer_short(answer):
@@ -174,6 +281,7 @@ DOUBLING = {
         ({"labels": "a,b,a"}, "each once"),
         ({"labels": ["a", "b\n"]}, "printable"),
         ({"labels": "a,b", "logprobs": 0}, "logprobs cannot be combined with labels"),
+        ({"labels": "a,b", "n": 2}, "n cannot be combined with labels"),
         ({"labels": "a,b", "task": "embed"}, "need task generate"),
     ],
 )
@@ -183,44 +291,47 @@ def test_a_mistake_is_refused_before_anything_is_written(answer, tmp_path, optio
     assert not (tmp_path / "out").exists()
 
 
-def test_labels_give_a_label_and_a_struct_of_probabilities(answer):
-    _, (bug, neither) = answer(["bug", "sales"], labels="billing, bug")
-    assert (bug["label"], bug["probs"]) == ("bug", {"billing": 0, "bug": 1})
-    assert (neither["label"], neither["text"], neither["error"]) == (
-        None,
-        " sales",
-        "the answer is not one of the labels",
-    )
+@pytest.mark.parametrize("given", [{"labels": "billing, bug"}, {"params": {"labels": ["billing", "bug"]}}])
+def test_labels_give_a_label_its_probabilities_and_their_coverage(fleet, answer, given):
+    _, [row] = answer(["a bug"], **given)
+    alone = fleet.client.generate("m", "a bug", labels=["billing", "bug"]).result()
+    assert (row["label"], row["text"]) == ("bug", "bug")
+    assert (row["probs"], row["coverage"]) == (alone.probs, alone.coverage)
 
 
-def step(chosen, **probs):
-    top = [{"token": token.replace("_", " "), "logprob": math.log(prob)} for token, prob in probs.items()]
-    return {"token": chosen.replace("_", " "), "logprob": math.log(probs[chosen]), "top": top}
+@pytest.mark.parametrize(("unsure", "notes"), [(1, []), (3, ["coverage is under 10% in 3 of 8 new answers"])])
+@pytest.mark.parametrize("options", [{}, {"ask": {"kind": "{text}"}}], ids=["one question", "ask"])
+def test_the_summary_says_when_coverage_is_low_on_many_rows(answer, options, unsure, notes):
+    summary, _ = answer(["sales"] * unsure + ["bug"] * (8 - unsure), labels="billing,bug", **options)
+    assert (summary.ok, [note.partition(",")[0] for note in summary.notes]) == (8, notes)
+
+
+@pytest.mark.parametrize("output", ["out", "out.jsonl"])
+def test_a_thousand_labels_are_written_and_carried_over(answer, output):
+    labels = [f"class {number}" for number in range(1000)]
+    answer(["class 999"], output, labels=labels)
+    summary, rows = answer(["class 7", "class 999"], output, labels=labels, update=True)
+    assert summary.resumed == 1
+    assert [(row["label"], list(row["probs"])) for row in rows] == [
+        ("class 7", labels),
+        ("class 999", labels),
+    ]
+
+
+def test_a_row_with_other_labels_fails(fleet, tmp_path):
+    rows = [{"text": "c", "sampling_params": {"labels": ["a", "c"]}}]
+    fleet.client.run(rows, tmp_path / "out", model="m", task="generate", labels="a,b")
+    assert column(tmp_path / "out", "error") == ["a row cannot have labels of its own"]
 
 
 @pytest.mark.parametrize(
-    ("answer", "steps", "expected"),
-    [
-        ("bug", [step("bug", bug=0.6, bill=0.3, bu=0.1), step("END", END=1)], {"bug": 0.7, "billing": 0.3}),
-        (
-            "very bad",
-            [step("very", very=0.8, fine=0.2), step("_bad", _bad=0.75, _good=0.25)],
-            {"very bad": 0.6, "very good": 0.2, "fine": 0.2},
-        ),
-        ("fine", [step("fine", very=0.4, fine=0.6)], {"very bad": 0.2, "very good": 0.2, "fine": 0.6}),
-        ("no way", [step("no", no=1), step("_way", _way=0.9, END=0.1)], {"no": 0.1, "no way": 0.9}),
-        ("no", [step("yes", yes=0.5, no=0.5), step("_no", _no=0.8, _yes=0.2)], {"no": 0.8, "yes": 0.2}),
-    ],
-    ids=[
-        "two spellings",
-        "parting on the path",
-        "parting off it",
-        "a label within a label",
-        "reasoning first",
-    ],
+    ("reasons", "said"), [(["stop", "stop", "length"], "length"), (["stop", "tool_calls", "stop"], "stop")]
 )
-def test_each_alternative_token_counts_for_the_labels_that_it_leads_to(answer, steps, expected):
-    assert label_probs(list(expected), answer, steps) == pytest.approx(expected)
+def test_a_sample_that_was_cut_short_does_not_hide_behind_the_first(reasons, said):
+    choices = [{"text": "a", "finish_reason": reason} for reason in reasons]
+    output = {"text": "a", "choices": choices, "usage": {"completion_tokens": 3}}
+    answers = TextColumns().read(["prompt"], RowsResult.model_construct(outputs=[output]))
+    assert answers.fixed["finish_reason"] == [said]
 
 
 @pytest.mark.parametrize("task", ["classify", "pool"])

@@ -54,8 +54,13 @@ def run(
             metavar="NAME=TEMPLATE", help="One of several questions; its answer is the column NAME."
         ),
     ] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's message.")] = False,
-    system: Annotated[str | None, typer.Option(help="A system message. Implies --chat.")] = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            help="Send each text as a user's message. By default, if the model has a chat template."
+        ),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message, which may name a {column}.")] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMNS", help="To carry through: id,label.")
     ] = None,
@@ -64,7 +69,7 @@ def run(
         typer.Option("--schema", metavar="FILE", help="A JSON schema: its properties become columns."),
     ] = None,
     labels: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="Answer with one of these; adds label and probs.")
+        str | None, typer.Option(metavar="A,B,C", help="Choose one; adds label, probs and coverage.")
     ] = None,
     params: Params = None,
     param: Pairs = None,

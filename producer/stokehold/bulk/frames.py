@@ -38,7 +38,7 @@ async def map_table(
 ) -> Any:
     frame = _frame_of(table)
     check_table(table, options)
-    kept, prompts = _kept_columns(frame.columns, options), Prompts(options)
+    kept, prompts = _kept_columns(frame.columns, options), Prompts(options, frame.columns)
     reads = (*prompts.reads, own_params_column(options), options.image_column)
     needed = {find(name, frame.columns) for name in reads if name}
     # A chunk's text comes back from the run, in place of the whole text.
@@ -74,7 +74,7 @@ def check_table(table: Any, options: RunOptions) -> None:
     if not (options.model and options.task):
         raise InvalidRequest("name the model, and the task: generate, embed or pool")
     _kept_columns(columns, options)
-    Prompts(options).check("the table", columns)
+    Prompts(options, columns).check("the table", columns)
 
 
 class _ArrowFrame:
@@ -121,7 +121,8 @@ class _PandasFrame(_ArrowFrame):
         try:
             return pa.Table.from_pandas(self._table[columns], preserve_index=False)
         except MISFIT:  # a number among the texts fails only its own row
-            return self._table[columns].to_dict("records")
+            values = [self._table[name].array for name in columns]  # `to_dict` would widen a float32
+            return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
 
     def beside(self, answers: pa.Table, kept: list[str] | None, titles: dict[str, str]) -> Any:
         pandas = sys.modules["pandas"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from stokehold.bulk.dispatch import Dispatcher
 from stokehold.bulk.options import PARAMS, RunOptions
-from stokehold.bulk.read.prompts import Prompts
+from stokehold.bulk.read.prompts import as_chat
 from stokehold.bulk.read.splitter import Splitter
 from stokehold.bulk.read.splitters import ModelRoom
 from stokehold_core.extras import require_modules
@@ -34,7 +34,7 @@ async def ask_for_room(dispatcher: Dispatcher, model: str, options: RunOptions) 
         room -= params.get("max_tokens") or room // _ANSWER_SHARE
     if params.get("truncate_prompt_tokens", -1) > 0:
         room = min(room, params["truncate_prompt_tokens"])
-    if options.chat or options.system:
+    if options.wraps_texts:
         room -= await _chat_tokens(dispatcher, model, options, params) - splitter.count(_PROBE) + _CHAT_MARGIN
     elif params.get("add_special_tokens") is not False:
         room -= splitter.count(_PROBE, special=True) - splitter.count(_PROBE)
@@ -50,7 +50,7 @@ async def _chat_tokens(
 ) -> int:
     """The length of the shortest conversation, as the engine itself writes it."""
     shaping = {name: params[name] for name in _SHAPE_A_CHAT if name in params}
-    request = RowsRequest("generate", [Prompts(options).as_chat(_PROBE)], shaping | {"max_tokens": 1})
+    request = RowsRequest("generate", [as_chat(_PROBE, options.system)], shaping | {"max_tokens": 1})
     return (await _ask(dispatcher, model, request)).prompt_tokens[0]
 
 
@@ -62,6 +62,5 @@ async def _ask(dispatcher: Dispatcher, model: str, request: RowsRequest) -> Rows
         raise InvalidRequest(f"{refusal}: {error}") from None
     await dispatcher.free_read()
     if result.errors:
-        is_old = request.of == "tokenizer"  # a worker of release 0.1 takes it for an empty row
-        raise InvalidRequest(f"{refusal}: {'upgrade its workers' if is_old else result.errors[0].message}")
+        raise InvalidRequest(f"{refusal}: {result.errors[0].message}")
     return result

@@ -16,7 +16,6 @@ Format = Literal["parquet", "jsonl", "json", "csv", "tsv", "text", "excel", "arr
 
 PARAMS: dict[Kind, type[Params]] = {"generate": GenerateParams, "embed": EmbedParams, "pool": PoolParams}
 
-_MAX_LABELS = 1000
 _MAX_QUESTIONS = 100
 
 # A resumed run must agree on these, since they decide what the output holds.
@@ -25,7 +24,6 @@ _DECISIVE = (
     "pool_task",
     "column",
     "template",
-    "chat",
     "system",
     "keep",
     "dtype",
@@ -65,7 +63,8 @@ class RunOptions(Strict):
     column: str | None = None
     template: str | None = None
     ask: Annotated[dict[str, str], BeforeValidator(_questions)] = Field(default_factory=dict)
-    chat: bool = False
+    chat: bool | None = None
+    chat_by_default: bool = False  # what the run finds out for itself, where `chat` is not given
     system: str | None = None
     keep: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     format: Format | None = None
@@ -94,12 +93,14 @@ class RunOptions(Strict):
     def of(cls, given: dict[str, Any]) -> Self:
         """Keywords that are parameters of a job join `params`, and win."""
         names = {name for params in PARAMS.values() for name in (*params.model_fields, *params.synonyms)}
+        names.remove("labels")  # which also gives the output its columns
         fields = {name: value for name, value in given.items() if name in names}
         own = {name: value for name, value in given.items() if name not in names and value is not None}
         if "schema" in own:
             own["json_schema"] = own.pop("schema")
-        for name in own.keys() - cls.model_fields.keys():
-            raise InvalidRequest(unknown("option", name, ["schema", *cls.model_fields, *names]))
+        options = cls.model_fields.keys() - {"chat_by_default"}
+        for name in own.keys() - options:
+            raise InvalidRequest(unknown("option", name, ["schema", *options, *names]))
         if own.get("task") in get_args(PoolTask) and own["task"] != "embed":  # as `Client.pool` spells it
             own |= {"task": "pool", "pool_task": own["task"]}
         routes = own["params"] if isinstance(own.get("params"), tuple) else (own.get("params"),)
@@ -112,16 +113,6 @@ class RunOptions(Strict):
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise ValueError("give one character, such as ';', or 'tab'; not a quote or a line end")
         return delimiter
-
-    @field_validator("labels")
-    @classmethod
-    def _distinct_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
-        if not 2 <= len(labels) <= _MAX_LABELS or len(set(labels)) < len(labels):
-            raise ValueError(f"give 2 to {_MAX_LABELS} labels, each once")
-        for label in labels:
-            if not (label and label.isprintable() and label == label.strip()):
-                raise ValueError(f"{label!r:.100} must be printable text, with no space at its ends")
-        return labels
 
     @field_validator("ask")
     @classmethod
@@ -158,6 +149,8 @@ class RunOptions(Strict):
             raise ValueError("pool_task needs task pool")
         if (self.chat or self.system) and self.task != "generate":
             raise ValueError("chat and system need task generate")
+        if self.chat is False and self.system:
+            raise ValueError("a system message needs a chat, so leave out no-chat")
         if (self.labels or self.json_schema is not None) and self.task != "generate":
             raise ValueError("schema and labels need task generate")
         if self.labels and self.json_schema is not None:
@@ -192,9 +185,24 @@ class RunOptions(Strict):
         """Whether its input is documents, images or recordings, and not tables."""
         return self.documents or self.images or self.audio
 
+    @property
+    def leaves_chat_open(self) -> bool:
+        """Media are always in a message, and only a plain text can be echoed."""
+        if self.task != "generate" or self.chat is not None or self.system:
+            return False
+        return not (
+            self.images or self.image_column or self.audio or GenerateParams.join(*self.params).echoes
+        )
+
+    @property
+    def wraps_texts(self) -> bool:
+        """Whether each text is sent as a user's message."""
+        return bool(self.system or self.chat or self.chat_by_default)
+
     def changed(self, **fields: Any) -> Self:
         """Checked again, unlike a copy."""
         return validated(type(self), {name: getattr(self, name) for name in self.model_fields_set} | fields)
 
     def decisive(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={*_DECISIVE, *(["ask"] if self.ask else [])})
+        given = self.model_dump(mode="json", include={*_DECISIVE, *(["ask"] if self.ask else [])})
+        return given | {"chat": self.chat or self.chat_by_default}

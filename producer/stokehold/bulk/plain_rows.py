@@ -35,10 +35,12 @@ class PlainRows:
         check_extra(params, model.allow_extra)
         if getattr(params, "stream", None):
             raise InvalidRequest("stream is for single jobs: a run writes whole answers")
-        self._answers = answer_columns(options)
+        self._answers = answer_columns(options, params.given())
         self._params = self._answers.params(params.given())
         self._own_params = own_params_column(options)
-        self._prompts, self._columns = Prompts(options), {reader.name: reader.columns for reader in readers}
+        self._columns = {reader.name: reader.columns for reader in readers}
+        columns = list({column for reader in readers for column in reader.columns})
+        self._prompts = Prompts(options, columns)
         self._question_order = QuestionOrder(self._prompts)
         for reader in readers:
             if reader.columns:
@@ -51,6 +53,8 @@ class PlainRows:
         self.settings = {"model": model.name, "model's source": model.source, **options.decisive()}
         self.settings |= {f"params.{name}": value for name, value in params.given().items()}
         self.settings |= self._answers.settings
+        if self._prompts.system_columns:
+            self.settings["system's columns"] = self._prompts.system_columns
 
     @property
     def schema(self) -> pa.Schema:
@@ -89,7 +93,7 @@ class PlainRows:
         return [orjson.loads(input) for input, _, _ in parts], own if has_own else None
 
     def notes(self) -> list[str]:
-        return self._question_order.notes()
+        return self._question_order.notes() + self._answers.notes()
 
     def are_deterministic(self, rows: Rows) -> list[bool]:
         """Whether equal rows would get equal answers. With no temperature given, a model may sample."""

@@ -15,19 +15,27 @@ from stokehold_core.store.records import Registration
 
 
 def check_run(data: Any, place: Any, options: RunOptions, models: Mapping[str, Registration]) -> None:
-    output = Output(Place.at(place), locked=True)
+    output = Output(place if isinstance(place, Place) else Place.at(place), locked=True)
     if not isinstance(data, str | os.PathLike | Sequence | pa.Table):
         return  # it may be that it can be read only once
-    earlier = output.checkpoint.load() if output.was_begun() and not options.overwrite else None
-    if earlier and earlier.settings.get("model") == options.model and not options.task:
-        task = earlier.settings.get("task")
+    earlier = earlier_settings(output, options)
+    if earlier.get("model") == options.model and not options.task:
+        task = earlier.get("task")
         options = options.model_copy(update={"task": task if task in PARAMS else None})
 
     def check(options: RunOptions) -> None:
+        if options.leaves_chat_open:
+            options = options.model_copy(update={"chat_by_default": bool(earlier.get("chat"))})
         input = Input(data, output, options, models)
         output.check(input.layout, input.origin, options)
 
     check_any_task(options, check)
+
+
+def earlier_settings(output: Output, options: RunOptions) -> dict[str, Any]:
+    """Those that the output began with, if this run is to go on with it."""
+    earlier = output.checkpoint.load() if output.was_begun() and not options.overwrite else None
+    return earlier.settings if earlier else {}
 
 
 def check_any_task(options: RunOptions, check: Callable[[RunOptions], None]) -> None:

@@ -7,7 +7,7 @@ import orjson
 import pyarrow as pa
 
 from stokehold.bulk.columns.base import AnswerColumns, Answers
-from stokehold.bulk.columns.generated import LabelColumns
+from stokehold.bulk.columns.generated import LabelColumns, finish_reason
 from stokehold.bulk.read.chunks import fold
 from stokehold.bulk.work import IDENTITY, JSON, ROW_HASH, json_array
 from stokehold_core.jobs.errors import InvalidRequest
@@ -58,17 +58,15 @@ class AskColumns(AnswerColumns):
             return list(zip(*(v.to_pylist() if isinstance(v, pa.Array) else v for v in values), strict=True))
 
         joined.fixed["completion_tokens"] = [sum(filter(None, row)) for row in by_row("completion_tokens")]
-        joined.fixed["finish_reason"] = list(map(_finish_reason, by_row("finish_reason")))
+        joined.fixed["finish_reason"] = list(map(finish_reason, by_row("finish_reason")))
         for field in self._shared:
             if field.type == JSON:
                 joined.fixed[field.name] = json_array(list(map(self._by_name, by_row(field.name))))
         return joined
 
+    def notes(self) -> list[str]:
+        return self._each.notes()
+
     def _by_name(self, texts: tuple[str | None, ...]) -> dict[str, Any] | None:
         named = zip(self._names, texts, strict=True)
         return {name: orjson.Fragment(text) for name, text in named if text} or None
-
-
-def _finish_reason(reasons: tuple[str | None, ...]) -> str | None:
-    """An answer that was cut short must not hide behind the others."""
-    return "length" if "length" in reasons else next(filter(None, reasons), None)

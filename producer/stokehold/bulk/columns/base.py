@@ -36,3 +36,7 @@ class AnswerColumns:
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
         raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        """What the user should know of the answers read so far."""
+        return []

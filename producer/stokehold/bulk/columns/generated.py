@@ -1,18 +1,19 @@
 """The answers of generate: free text, one of some labels, or an object that follows a schema."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from stokehold.bulk.columns.base import ACCOUNT, AnswerColumns, Answers
-from stokehold.bulk.columns.label_probs import label_probs
 from stokehold.bulk.work import JSON, json_array
 from stokehold.bulk.write.column_types import MISFIT, from_json_values
 from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import RowsResult
 
-_TOP_LOGPROBS = 20  # the most that vLLM gives, unless its max_logprobs is raised
+_LOW_COVERAGE = 0.1  # below it, the model would nearly always have written something else
+_MANY = 0.25  # of the answers
 
 _TEXT = [
     pa.field("text", pa.string()),
@@ -22,7 +23,7 @@ _TEXT = [
 ]
 _DETAILS = [pa.field("choices", JSON), pa.field("prompt_logprobs", JSON)]
 _BEYOND_TEXT = ("reasoning", "tool_calls", "logprobs", "token_ids", "prompt_text")
-_OTHER_FORMS = ("response_format", "structured_outputs", "tools", "echo")
+_OTHER_FORMS = ("response_format", "structured_outputs", "tools", "echo", "labels")
 
 
 class TextColumns(AnswerColumns):
@@ -43,30 +44,39 @@ class TranscriptColumns(TextColumns):
 class LabelColumns(AnswerColumns):
     fixed = _TEXT
 
-    def __init__(self, labels: Sequence[str]) -> None:
-        self._labels = list(labels)
+    def __init__(self, labels: list[str]) -> None:
+        self._labels = labels
         probs = pa.struct([(label, pa.float64()) for label in labels])
-        self.typed = [pa.field("label", pa.string()), pa.field("probs", probs)]
-        self.settings = {"labels": self._labels}
+        self.typed = [
+            pa.field("label", pa.string()),
+            pa.field("probs", probs),
+            pa.field("coverage", pa.float64()),
+        ]
+        self.settings = {"labels": labels}
+        self._answers = self._poorly_covered = 0
 
     def params(self, given: dict[str, Any]) -> dict[str, Any]:
-        _refuse_other_forms(given, "labels", "logprobs", "prompt_logprobs", "return_tokens_as_token_ids")
-        defaults = {"temperature": 0, "top_logprobs": _TOP_LOGPROBS}
-        return defaults | given | {"structured_outputs": {"choice": self._labels}}
+        """Nothing is sampled. The temperature tells the run that equal rows get equal answers."""
+        return GenerateParams.join(given, {"labels": self._labels, "temperature": 0}).given()
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        labels: list[str | None] = [None] * len(inputs)
-        probs: list[dict[str, float] | None] = [None] * len(inputs)
-        errors = {}
-        for index, choice in _first_choices(result).items():
-            if (answer := choice["text"].strip()) not in self._labels or choice.get(
-                "finish_reason"
-            ) == "length":
-                errors[index] = _misfit("the answer is not one of the labels", choice)
-                continue
-            found = probs[index] = label_probs(self._labels, answer, choice.get("logprobs") or [])
-            labels[index] = max([answer, *found], key=found.__getitem__)
-        return Answers(_text(result), {"label": labels, "probs": probs}, errors)
+        chosen, errors = [output or {} for output in result.outputs or ()], {}
+        for index, output in enumerate(chosen):
+            if output and output.get("probs", {}).keys() != set(self._labels):
+                chosen[index], errors[index] = {}, "a row cannot have labels of its own"
+            elif output:
+                self._answers += 1
+                self._poorly_covered += output["coverage"] < _LOW_COVERAGE
+        typed = {field.name: [output.get(field.name) for output in chosen] for field in self.typed}
+        return Answers(_text(result), typed, errors)
+
+    def notes(self) -> list[str]:
+        if self._poorly_covered <= _MANY * self._answers:
+            return []
+        return [
+            f"coverage is under {_LOW_COVERAGE:.0%} in {self._poorly_covered:,} of {self._answers:,} new "
+            "answers, so the model would seldom write any label next; make the prompt ask for one of them"
+        ]
 
 
 class SchemaColumns(AnswerColumns):
@@ -80,7 +90,11 @@ class SchemaColumns(AnswerColumns):
         self.settings = {"schema": self._schema.json}
 
     def params(self, given: dict[str, Any]) -> dict[str, Any]:
-        _refuse_other_forms(given, "schema")
+        for name in _OTHER_FORMS:
+            if given.get(name) is not None and given[name] is not False:
+                raise InvalidRequest(f"{name} cannot be combined with schema, which sets the answer's form")
+        if given.get("n", 1) > 1:
+            raise InvalidRequest("n cannot be combined with schema: a row has one typed answer")
         return given | {"structured_outputs": {"json": self._schema.json}}
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
@@ -116,12 +130,10 @@ class SchemaColumns(AnswerColumns):
         return None
 
 
-def _refuse_other_forms(given: dict[str, Any], option: str, *more: str) -> None:
-    for name in (*_OTHER_FORMS, *more):
-        if given.get(name) is not None and given[name] is not False:
-            raise InvalidRequest(f"{name} cannot be combined with {option}, which sets the answer's form")
-    if given.get("n", 1) > 1:
-        raise InvalidRequest(f"n cannot be combined with {option}: a row has one typed answer")
+def finish_reason(reasons: Iterable[str | None]) -> str | None:
+    """Of a row's samples or questions. One that was cut short must not hide behind the others."""
+    given = list(filter(None, reasons))
+    return "length" if "length" in given else next(iter(given), None)
 
 
 def _misfit(reason: str, choice: dict[str, Any]) -> str:
@@ -139,7 +151,10 @@ def _text(result: RowsResult) -> dict[str, Any]:
     return {
         "text": [output and output["text"] for output in outputs],
         "completion_tokens": [output and output["usage"]["completion_tokens"] for output in outputs],
-        "finish_reason": [output and output["choices"][0].get("finish_reason") for output in outputs],
+        "finish_reason": [
+            output and finish_reason(choice.get("finish_reason") for choice in output["choices"])
+            for output in outputs
+        ],
     }
 
 

@@ -1,6 +1,8 @@
 """A JSON schema or pydantic model: the Arrow type of each property, and whether an answer fits."""
 
 import os
+from collections import ChainMap
+from itertools import chain, repeat
 from typing import Any
 
 import jsonschema
@@ -24,6 +26,8 @@ _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64()
 _FORMATS = {"date": pa.date32(), "date-time": pa.timestamp("us", "UTC")}
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
+Parts = list[dict[str, Any]]  # of a schema, which all apply to one value
+
 
 class AnswerSchema:
     def __init__(self, given: Any) -> None:
@@ -39,43 +43,71 @@ class AnswerSchema:
         # An empty registry, so that a reference is never fetched.
         registry: referencing.Registry[Any] = referencing.Registry()
         self._validator = validator(self.json, registry=registry)
-        self._resolver = registry.resolver_with_root(DRAFT202012.create_resource(self.json))
-        self._parts = 0
-        properties = self._unwrapped(self.json).get("properties")
-        if not properties:
+        # A model's columns are those that it writes out, which may not be those that it reads.
+        written = given.model_json_schema(mode="serialization") if is_model else self.json
+        if not ("properties" in written or "$ref" in written):  # its serializer does not say what it writes
+            written = self.json
+        self._resolver = registry.resolver_with_root(DRAFT202012.create_resource(written))
+        self._visits = 0
+        self.fields = [pa.field(*item) for item in self._property_types(self._parts(written), ()).items()]
+        if not self.fields:
             raise InvalidRequest('schema: it must describe an object with "properties", which become columns')
-        self.fields = [pa.field(name, self._type_of(part, ())) for name, part in properties.items()]
-        self._defaults = {
-            name: part["default"]
-            for name, part in properties.items()
-            if isinstance(part, dict) and "default" in part
-        }
+        self._has_defaults = "'default':" in repr(self.json)
 
     def parse(self, text: str) -> dict[str, Any]:
         """Raises ValueError, with the reason."""
         answer = pydantic_core.from_json(text, allow_inf_nan=False)
         try:
-            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(answer)):
+            if self._model:
+                instance = self._model.model_validate_json(text)
+                answer = instance.model_dump(mode="json", by_alias=True, warnings=False)
+            elif error := jsonschema.exceptions.best_match(self._validator.iter_errors(answer)):
                 raise ValueError(f"{error.json_path}: {error.message:.200}")
-            if self._model:  # its validators may ask for more than a schema can say
-                self._model.model_validate_json(text)
+            elif self._has_defaults:
+                answer = self._with_defaults(answer, self.json, ())
         except pydantic.ValidationError as error:
             raise ValueError(describe(error)) from None
         except referencing.exceptions.Unresolvable as error:
             raise _bad_reference(error.ref) from None
         if not isinstance(answer, dict):
             raise ValueError("it is not an object")
-        return self._defaults | answer
+        return answer
 
-    def _type_of(self, part: Any, parents: tuple[int, ...]) -> pa.DataType:
+    def _with_defaults(self, value: Any, schema: Any, within: tuple[int, ...]) -> Any:
+        """`within` holds the defaults that the value lies in, since a recursive one would never end."""
+        if not isinstance(value, list | dict):
+            return value
+        parts = self._parts(schema)
+        for part in parts:  # which grows, since a branch may have branches
+            for branch in self._branches_taken(part, value):
+                parts += [inner for inner in self._parts(branch) if inner not in parts]
+        keywords = ChainMap(*parts)
+        if isinstance(value, list):
+            schemas = chain(keywords.get("prefixItems", ()), repeat(keywords.get("items")))
+            return list(map(self._with_defaults, value, schemas, repeat(within)))
+        properties, others = _properties(parts), keywords.get("additionalProperties")
+        filled = {key: self._with_defaults(value[key], properties.get(key, others), within) for key in value}
+        for key in [key for key in properties if key not in value]:
+            for part in self._parts(properties[key]):
+                if "default" in part and key not in filled and id(part) not in within:
+                    filled[key] = self._with_defaults(part["default"], properties[key], (*within, id(part)))
+        return filled
+
+    def _branches_taken(self, part: dict[str, Any], value: Any) -> list[Any]:
+        def fits(schema: Any) -> bool:
+            return bool(self._validator.evolve(schema=schema).is_valid(value))
+
+        taken = [next(filter(fits, part[name]), None) for name in ("anyOf", "oneOf") if name in part]
+        return [*taken, part.get("then" if fits(part["if"]) else "else")] if "if" in part else taken
+
+    def _type_of(self, schema: Any, parents: tuple[object, ...]) -> pa.DataType:
         """JSON for a part that has no one type, and for whatever holds such a part."""
-        part = self._unwrapped(part)
-        self._parts += 1
-        if self._parts > _MAX_PARTS:
-            raise InvalidRequest(f"schema: it has over {_MAX_PARTS} parts, counting each use of a reference")
-        if id(part) in parents or len(parents) >= MAX_DEPTH:
+        parts = self._parts(schema)
+        part = dict(ChainMap(*parts))
+        shape = [id(each) for each in parts if "properties" in each or "items" in each]
+        if (shape and shape in parents) or len(parents) >= MAX_DEPTH:
             return JSON
-        parents = (*parents, id(part))
+        parents = (*parents, shape)
         match _json_type(part):
             case "string":
                 return _FORMATS.get(part.get("format", ""), pa.string())
@@ -83,28 +115,59 @@ class AnswerSchema:
                 item = self._type_of(part.get("items"), parents)
                 return JSON if item == JSON else pa.list_(item)
             case "object" if part.get("properties") and not _has_open_keys(part):
-                types = {name: self._type_of(inner, parents) for name, inner in part["properties"].items()}
+                types = self._property_types(parts, parents)
                 return JSON if JSON in types.values() else pa.struct(types)
             case name:
                 return _SCALARS.get(name or "", JSON)
 
-    def _unwrapped(self, part: Any) -> dict[str, Any]:
-        """Follows references, and takes `X or null` as X."""
-        for _ in range(MAX_DEPTH):
-            if not isinstance(part, dict):
-                break
-            options = part.get("anyOf") or part.get("oneOf") or part.get("allOf") or ()
-            options = [option for option in options if option != {"type": "null"}]
+    def _property_types(self, parts: Parts, parents: tuple[object, ...]) -> dict[str, pa.DataType]:
+        """With the properties that only some answers have. Those are JSON where the branches disagree."""
+        certain = _properties(parts)
+        self._visits += 1 + len(certain)
+        if self._visits > _MAX_PARTS:
+            raise InvalidRequest(f"schema: it has over {_MAX_PARTS} parts, counting each use of a reference")
+        types = {name: self._type_of(schema, parents) for name, schema in certain.items()}
+        for branch in chain.from_iterable(map(_branches, parts)) if len(parents) < MAX_DEPTH else ():
+            for name, type in self._property_types(self._parts(branch), (*parents, None)).items():
+                if name not in certain:
+                    types[name] = type if types.get(name, type) == type else JSON
+        return types
+
+    def _parts(self, schema: Any) -> Parts:
+        """The schema, and those that `$ref` and `allOf` add to it. `X or null` is taken as X."""
+        parts = [schema] if isinstance(schema, dict) else []
+        for part in parts:  # which grows
+            options = _options(part)
+            added = [*part.get("allOf", ()), *(options if len(options) == 1 else ())]
             if "$ref" in part:
                 try:
-                    part = self._resolver.lookup(part["$ref"]).contents
+                    added.append(self._resolver.lookup(part["$ref"]).contents)
                 except referencing.exceptions.Unresolvable:
                     raise _bad_reference(part["$ref"]) from None
-            elif len(options) == 1 and "type" not in part:
-                part = options[0]
-            else:
-                return part
-        return {}
+            parts += [each for each in added if isinstance(each, dict) and id(each) not in map(id, parts)]
+        return parts
+
+
+def _options(part: dict[str, Any]) -> list[Any]:
+    return [option for option in part.get("anyOf") or part.get("oneOf") or () if option != {"type": "null"}]
+
+
+def _branches(part: dict[str, Any]) -> list[Any]:
+    """The schemas that apply to only some of the part's values."""
+    options = _options(part)
+    return [
+        *(options if len(options) > 1 else ()),
+        *(part[name] for name in ("then", "else") if name in part),
+    ]
+
+
+def _properties(parts: Parts) -> dict[str, Any]:
+    """Each property's schema, which is all that the parts say of it."""
+    properties: dict[str, Any] = {}
+    for part in parts:
+        for name, schema in part.get("properties", {}).items():
+            properties.setdefault(name, {"allOf": []})["allOf"].append(schema)
+    return properties
 
 
 def _load(given: Any) -> dict[str, Any]:

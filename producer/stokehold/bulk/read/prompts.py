@@ -1,7 +1,8 @@
 """Where each row's input comes from: a column, a pair of them, or a template."""
 
-import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import repeat
 from string import Formatter
 from typing import Any
@@ -10,6 +11,7 @@ import orjson
 
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.chunks import Chunk, find, fold
+from stokehold.bulk.read.shown import is_null, shown
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import unknown
 
@@ -23,10 +25,14 @@ QUERIES, DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "
 # The columns in which readers give an image or a recording. Each is named for its type of message part.
 IMAGE_URL, AUDIO_URL = "_image_url", "_audio_url"
 _POOLING_BODY = {"data", "model", "priority", "stream"}
+_NAME_IN_BRACES = re.compile(r"(?!(?<=\{)\{[^{}]+\}\})\{([^{}]+)\}")  # {name}, but not {{name}}
+
+NOT_ASKED = "not asked"  # the key of what stands in place of a question's prompt, with the reason
 
 
 class Prompts:
-    def __init__(self, options: RunOptions) -> None:
+    def __init__(self, options: RunOptions, columns: Sequence[str] = ()) -> None:
+        """`columns` are those of the whole input, which settle what the system message's braces mean."""
         self._options, self._usual = options, _USUAL[options.task or "generate"]
         has_image = options.task == "generate" and bool(options.images or options.image_column)
         self._has_media, self._media_column = (
@@ -36,11 +42,13 @@ class Prompts:
         self._template = (
             _parse(options.template, needs_column=not self._has_media) if options.template else []
         )
-        self.questions = [_question(options, name) for name in options.ask]
+        self.system_names: list[str] = list(dict.fromkeys(_NAME_IN_BRACES.findall(options.system or "")))
+        self.system_columns = [name for name in self.system_names if find(name, columns)]
+        self.questions = [_question(options, name, columns) for name in options.ask]
         # The columns that the user named for the input. Without any, the usual names are tried.
         self.named = [options.column] if options.column else [name for _, name in self._template if name]
         self.named += [name for question in self.questions for name in question.named]
-        self.reads = self.named or [*self._usual, *QUERIES, *DOCUMENTS]
+        self.reads = [*(self.named or (*self._usual, *QUERIES, *DOCUMENTS)), *self.system_columns]
         if self._has_media:
             self.reads = [*self.reads, self._media_column]
 
@@ -49,13 +57,13 @@ class Prompts:
 
     def check(self, source: str, columns: list[str]) -> None:
         listing = f"(columns: {', '.join(map(str, columns))[:500]})"
-        for name in self.named:
+        for name in [*self.named, *self.system_columns]:
             if not find(name, columns):
                 raise InvalidRequest(f"{source}: {unknown('column', name, map(str, columns))} {listing}")
         if not self.fits(columns):
             usual = ", ".join(self._usual)
             raise InvalidRequest(f"{source}: no column is called {usual}; name one as the column {listing}")
-        for name in [*self._input_columns(columns), *self._options.keep]:
+        for name in [*self._input_columns(columns), *self.system_columns, *self._options.keep]:
             if (column := find(name, columns)) and columns.count(column) > 1:
                 raise InvalidRequest(f"{source}: two columns are called {name!r}: rename one")
 
@@ -79,10 +87,13 @@ class Prompts:
 
     def frames(self, chunk: Chunk, column: str) -> list[list[str]]:
         """For each row, the filled template's text before, between and after the places of this column."""
-        frames = [[""] if self._template else ["", ""] for _ in range(len(chunk))]
-        for literal, name in self._template:
+        frames, columns = [[""] for _ in range(len(chunk))], chunk.columns if self.system_names else []
+        # What is filled into the system message comes first, and takes room too.
+        names = _NAME_IN_BRACES.findall(self._options.system or "")
+        system = [("", name) for name in names if find(name, columns)]
+        for literal, name in [*system, *(self._template or [("", column)])]:
             is_place = name is not None and fold(name) == fold(column)
-            values = chunk.values(name) if name and not is_place else repeat("")
+            values = shown(chunk, name) if name and not is_place else repeat("")
             for frame, value in zip(frames, values, strict=False):
                 frame[-1] += f"{literal}{value}"
                 if is_place:
@@ -92,10 +103,10 @@ class Prompts:
     def of(self, chunk: Chunk, columns: list[str]) -> list[Any]:
         """`columns` are the source's. A row with nothing to send is marked as unreadable."""
         if self.questions:
-            return list(map(list, zip(*(each.of(chunk, columns) for each in self.questions), strict=True)))
+            return self._asked(chunk, columns)
         options, names = self._options, self._input_columns(columns)
         if self._has_media:
-            return list(map(self.as_chat, self._with_media(chunk, names)))
+            return list(map(as_chat, self._with_media(chunk, names), self._system_messages(chunk)))
         if self._template:
             inputs = self._filled(chunk)
         elif len(names) == 2:
@@ -111,7 +122,32 @@ class Prompts:
             _mark_missing(chunk, name, inputs)
         if options.task == "pool":
             return list(map(_plugin_data, inputs))
-        return [self.as_chat(input) for input in inputs] if options.chat or options.system else inputs
+        return list(map(as_chat, inputs, self._system_messages(chunk))) if options.wraps_texts else inputs
+
+    def _asked(self, chunk: Chunk, columns: list[str]) -> list[list[Any]]:
+        """Each row's prompts. A null spoils only the questions that use it."""
+        rows: list[list[Any]] = [[] for _ in range(len(chunk))]
+        views = [replace(chunk, unreadable=dict(chunk.unreadable)) for _ in self.questions]
+        for question, view in zip(self.questions, views, strict=True):
+            for index, prompt in enumerate(question.of(view, columns)):
+                rows[index].append(
+                    {NOT_ASKED: view.unreadable[index]} if index in view.unreadable else prompt
+                )
+        for index, reason in views[0].unreadable.items():
+            if all(index in view.unreadable for view in views):
+                chunk.unreadable[index] = reason
+        return rows
+
+    def _system_messages(self, chunk: Chunk) -> Iterator[str | None]:
+        if not self.system_columns:
+            return repeat(self._options.system)
+        pieces: list[Iterator[str]] = []
+        for number, text in enumerate(_NAME_IN_BRACES.split(self._options.system or "")):
+            if number % 2 and text in self.system_columns:  # literal texts and names take turns
+                pieces.append(_texts(chunk, text, may_be_empty=True))
+            else:
+                pieces.append(repeat(f"{{{text}}}" if number % 2 else text))
+        return map("".join, zip(*pieces, strict=False))
 
     def _with_media(self, chunk: Chunk, names: list[str]) -> Iterator[list[dict[str, Any]]]:
         texts: list[Any] = [None] * len(chunk)
@@ -136,22 +172,22 @@ class Prompts:
             pieces.append(repeat(literal, len(chunk)))
             if name:
                 # An empty title beside a body is no fault; "passage: " with no text is.
-                values = _mark_missing(chunk, name, chunk.values(name), may_be_empty=len(set(self.named)) > 1)
-                pieces.append(map(str, values))
+                pieces.append(_texts(chunk, name, may_be_empty=len(set(self.named)) > 1))
         return list(map("".join, zip(*pieces, strict=False)))
 
-    def as_chat(self, input: Any) -> Any:
-        messages = [{"role": "user", "content": input}] if isinstance(input, str) else input
-        if not (self._options.system and isinstance(messages, list) and messages):
-            return messages
-        if not isinstance(messages[0], dict) or messages[0].get("role") == "system":
-            return messages  # token ids, or a conversation with a system message of its own
-        return [{"role": "system", "content": self._options.system}, *messages]
+
+def as_chat(input: Any, system: str | None) -> Any:
+    messages = [{"role": "user", "content": input}] if isinstance(input, str) else input
+    if not (system and isinstance(messages, list) and messages):
+        return messages
+    if not isinstance(messages[0], dict) or messages[0].get("role") == "system":
+        return messages  # token ids, or a conversation with a system message of its own
+    return [{"role": "system", "content": system}, *messages]
 
 
-def _question(options: RunOptions, name: str) -> Prompts:
+def _question(options: RunOptions, name: str, columns: Sequence[str]) -> Prompts:
     try:
-        return Prompts(options.model_copy(update={"ask": {}, "template": options.ask[name]}))
+        return Prompts(options.model_copy(update={"ask": {}, "template": options.ask[name]}), columns)
     except InvalidRequest as error:
         raise InvalidRequest(f"ask {name}: {error}") from None
 
@@ -160,11 +196,15 @@ def _first(names: tuple[str, ...], columns: list[str]) -> str | None:
     return next((name for name in names if find(name, columns)), None)
 
 
+def _texts(chunk: Chunk, name: str, *, may_be_empty: bool) -> Iterator[str]:
+    return map(str, _mark_missing(chunk, name, shown(chunk, name), may_be_empty=may_be_empty))
+
+
 def _mark_missing(chunk: Chunk, name: str, values: list[Any], *, may_be_empty: bool = False) -> list[Any]:
     if set(map(type, values)) == {str} and all(values):  # the usual case, without a loop in Python
         return values
     for index, value in enumerate(values):
-        if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' null
+        if is_null(value):
             chunk.unreadable.setdefault(index, f"{name} is missing or null")
         elif isinstance(value, str | list | dict) and not value and not may_be_empty:
             chunk.unreadable.setdefault(index, f"{name} is empty")
