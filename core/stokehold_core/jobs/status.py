@@ -45,6 +45,13 @@ class EngineInfo(Record):
     dimensions: int | None = None
     packed: bool = False
     cache_blocks: int | None = None  # the size of its KV cache
+    has_chat_template: bool | None = None  # None if the engine generates nothing, or was recorded without it
+    backend_reason: str | None = None  # why sentence-transformers runs it, where that does
+
+    @property
+    def pools_in_batches(self) -> bool:
+        """Whether pool rows are quickest when many share a request."""
+        return self.packed or self.backend_reason is not None
 
 
 class Death(Record):

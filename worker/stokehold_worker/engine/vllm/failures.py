@@ -26,6 +26,7 @@ _LASTING = re.compile(
     r"^(Value|Type|Key|Attribute|Validation|NotImplemented|FileNotFound|Import|ModuleNotFound|Safetensor"
     r"|VLLMValidation|LoRAAdapterNotFound)Error|Cannot find any model weights|does not appear to have"
 )
+_GPU_IS_HELD = "another process holds the GPU's memory"
 _BUSY_SHARE = 0.1  # of a GPU's memory: above an idle driver or a sleeping engine
 _RELEASE_SECONDS = 5  # for our own dead processes to give their memory back
 
@@ -60,9 +61,14 @@ def explain(error: Exception, reported: str | None, gpus_were_busy: bool) -> Sta
         return StartFailure(cause, fatal=False)
     if _TOO_BIG.search(cause):
         if gpus_were_busy or gpus_are_busy(wait=_RELEASE_SECONDS):
-            return StartFailure(f"another process holds the GPU's memory: {cause}", fatal=False)
+            return StartFailure(f"{_GPU_IS_HELD}: {cause}", fatal=False)
         return StartFailure(f"the model does not fit: {cause}", fatal=True)
     return StartFailure(cause, fatal=bool(_LASTING.search(cause)))
+
+
+def is_from_outside(cause: str) -> bool:
+    """Whether the network or another process made a start fail, and nothing that the worker did."""
+    return bool(_PASSING.search(cause) or _FREE_MEMORY.search(cause)) or _GPU_IS_HELD in cause
 
 
 def gpus_are_busy(wait: float = 0) -> bool:

@@ -8,7 +8,8 @@ import logging
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.vllm.packed.batcher import VALUES_IN_A_BATCH
+from stokehold_worker.engine.speedups import speedups
+from stokehold_worker.engine.vllm.packed.batcher import VALUES_IN_A_BATCH, Head
 from stokehold_worker.engine.vllm.packed.check import Ordinary, find_difference
 from stokehold_worker.engine.vllm.packed.path import NotCovered, PackedPath
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
@@ -36,7 +37,7 @@ async def attach(
     llm: Any, model: ModelSettings, task: str, samples: list[Encoded], ordinary: Ordinary
 ) -> PackedPath | None:
     """The packed path on a started engine, or None, with the reason logged."""
-    if not model.packed:
+    if not (model.packed and speedups.begin("the packed path")):
         return None
     path = None
     try:
@@ -45,6 +46,7 @@ async def attach(
     except NotCovered as reason:
         logger.info("%s runs on the ordinary path, as %s", model.name, reason)
     except Exception:
+        await ordinary(samples[0], Head(True))  # after a CUDA fault this fails too, and so does the start
         logger.warning("%s runs on the ordinary path, as the packed one failed", model.name, exc_info=True)
     else:
         if difference is None:
