@@ -1,9 +1,9 @@
 """A few thousand input rows, whatever they were read from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -24,13 +24,21 @@ def find(name: str, columns: Iterable[str]) -> str | None:
     return name if name in matches else next(iter(matches), None)
 
 
+class Cell(NamedTuple):
+    """A spreadsheet's cell, which may hold 0.125 and show 12.5%."""
+
+    value: Any
+    shown: str | None
+    error: str | None
+
+
 @dataclass(slots=True)
 class Chunk:
     """`data` is an Arrow batch, or records whose keys may differ from one to the next."""
 
     data: pa.RecordBatch | list[dict[str, Any]]
     unreadable: dict[int, str] = field(default_factory=dict)  # by index, with the reason
-    lines: list[int] | None = None  # each row's line number, in a text file
+    lines: Sequence[int | str] | None = None  # each row's line, in a text file or a sheet
     page_starts: list[int] | None = None  # where each page starts in the text of the one row, for a PDF
 
     def __len__(self) -> int:
@@ -54,6 +62,21 @@ class Chunk:
         return self.data.column(self.columns.index(column))
 
     def values(self, name: str) -> list[Any]:
+        """As a model gets them. A spreadsheet's cell gives its shown text, or fails its row."""
+        values = self._stored(name)
+        if not (values and isinstance(values[0], Cell)):
+            return values
+        for index, cell in enumerate(values):
+            if cell.error:
+                self.unreadable.setdefault(index, f"{name} holds {cell.error}")
+        return [cell.shown for cell in values]
+
+    def typed_values(self, name: str) -> list[Any]:
+        """As a kept column holds them."""
+        values = self._stored(name)
+        return [cell.value for cell in values] if values and isinstance(values[0], Cell) else values
+
+    def _stored(self, name: str) -> list[Any]:
         if isinstance(self.data, list):
             try:
                 return [record[name] for record in self.data]

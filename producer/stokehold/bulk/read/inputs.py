@@ -23,6 +23,7 @@ from stokehold.bulk.read.opening import (
     keeping_places,
     open_readers,
     reading_settings,
+    reading_software,
     with_images_or_chunks,
     with_named_kind,
 )
@@ -54,7 +55,7 @@ class Input:
     ) -> None:
         """Without `room`, an input that is to be cut into chunks can be checked, but not read."""
         self._output, self._limit = output, options.limit
-        self._data, self._options, self._models = data, options, models
+        self._data, self._options, self._models, self._room = data, options, models, room
         self._sources: list[Source] = []
         self._readers: list[Reader]
         self.left_out: dict[str, str] = {}  # the files that are not read, with the reasons
@@ -77,13 +78,14 @@ class Input:
         self._readers = with_images_or_chunks(self._readers, options, room)
         is_typed = output.format == "parquet"
         self.layout = _layout(self._readers, keeping_places(options, self._readers), models, is_typed)
-        settings = self.layout.settings | reading_settings(options, self._sources)
+        settings = self.layout.settings | reading_settings(options)
         if options.chunk_tokens:
             settings[_ROOM] = room.tokens if room else self._earlier_room(options)
         self.origin = Origin(
             settings=settings,
             files=self._fingerprints,
             reader_version=READER_VERSION,
+            read_by=reading_software(self._sources),
             misreading=misreading,
         )
         self._finished_notes: list[str] = []  # of the files that have been read to their ends
@@ -92,6 +94,7 @@ class Input:
                 f"chunks have {room.tokens} tokens at most, so that they fit the model"
             )
         self._reading: Reader | None = None
+        self.stopped_at_limit = False  # with rows left, as far as can be told
         self.rows = 0  # read so far
         self.skipped = 0  # of those, how many the output had already
         counts = [reader.rows for reader in self._readers if reader.rows is not None]
@@ -146,6 +149,15 @@ class Input:
         again._checks_chunks = False
         return again.left_to_do()
 
+    def read_whole(self) -> Iterator[Rows]:
+        """Every row, done or not, with its kept columns. It is empty for data that reading uses up."""
+        if not _lasts(self._data):
+            return iter(())
+        options = self._options.model_copy(update={"limit": None})
+        again = Input(self._data, Output(self._output.place, locked=True), options, self._models, self._room)
+        again._checks_chunks, again.layout = False, self.layout
+        return again.left_to_do()
+
     def _prepared(self) -> Iterator[Rows]:
         for number, (source, first, chunk) in enumerate(self._chunks()):
             if self._checks_chunks:
@@ -158,7 +170,8 @@ class Input:
                 columns = [pa.repeat(source, len(chunk)), np.arange(first, first + len(chunk))]
                 identity = pa.table(columns, schema=pa.schema(IDENTITY))
                 yield from filter(len, self.layout.prepare(chunk, identity, todo))
-            if self.rows == self._limit:
+            if count < len(chunk) or (self.rows == self._limit and not _lasts(self._data)):
+                self.stopped_at_limit = True
                 break
         self._expected = self.rows
 

@@ -18,6 +18,7 @@ from stokehold_core.extras import require_modules
 from stokehold_core.jobs.errors import InvalidRequest
 
 _SHAPE_THE_ROWS = {"documents", "images", "audio", "image_column", "chunk_tokens", "chunk_overlap"}
+_DISTRIBUTIONS = {"PIL": "pillow", "anydoc": "firecrawl-anydoc"}  # by module, where the names differ
 
 
 def with_named_kind(place: Place, options: RunOptions) -> RunOptions:
@@ -67,12 +68,15 @@ def keeping_places(options: RunOptions, readers: list[Reader]) -> RunOptions:
     return options.model_copy(update={"keep": tuple(dict.fromkeys(keep))})
 
 
-def reading_settings(options: RunOptions, sources: list[Source]) -> dict[str, Any]:
+def reading_settings(options: RunOptions) -> dict[str, Any]:
     """What else decides the rows. An unused option is left out, as it is in older checkpoints."""
-    settings = options.model_dump(include=_SHAPE_THE_ROWS, exclude_defaults=True)
-    if options.documents and options.chunk_tokens:  # other text would be cut into other rows
-        settings |= {module: version(module) for module in _modules_for(sources)}
-    return settings
+    return options.model_dump(include=_SHAPE_THE_ROWS, exclude_defaults=True)
+
+
+def reading_software(sources: list[Source]) -> dict[str, str]:
+    """Another version of any of these may read other rows."""
+    names = (_DISTRIBUTIONS.get(module, module) for module in ("stokehold", *_modules_for(sources)))
+    return {name: version(name) for name in names}
 
 
 def _modules_for(sources: list[Source]) -> list[str]:

@@ -28,7 +28,7 @@ def partition_values(source: Source) -> dict[str, str | None]:
 def with_partitions(readers: list[Reader], sources: Sequence[Source], options: RunOptions) -> list[Reader]:
     """Adds only columns that the run names, so that a folder called prompt=v2 never becomes the input."""
     prompts = Prompts(options)
-    for name in [*prompts.named, *options.keep]:
+    for name in [*prompts.named, *prompts.system_names, *options.keep]:
         values = [partition_values(source) for source in sources]
         if not prompts.named and fold(name) in prompts.reads and any(fold(name) in own for own in values):
             raise InvalidRequest(
