@@ -8,9 +8,15 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
-RELEASES = ["c7d2d88"]
+RELEASES = ["c7d2d88", "a61dd51"]
 SOURCE_FOLDERS = ["core", "producer", "gateway", "worker", "cli"]
+
+# Stored data is tested for every release. These marks narrow the `released` fixture to one.
+of_first_release = pytest.mark.parametrize("released", RELEASES[:1], indirect=True)
+of_last_release = pytest.mark.parametrize("released", RELEASES[-1:], indirect=True)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ import pytest
 from stokehold import InvalidRequest
 from tests.bulk.files import column, parquet
 from tests.bulk.reading import save
+from tests.released import of_first_release
+
+pytestmark = of_first_release
 
 OPTIONS = {"model": "m", "task": "generate", "echo": True, "stop": " "}
 

@@ -9,6 +9,9 @@ import pytest
 
 from stokehold import InvalidRequest
 from tests.bulk.files import column, jsonl, parquet, records, texts
+from tests.released import of_first_release
+
+pytestmark = of_first_release
 
 SCORE = {"model": "m", "task": "score", "keep": "id,meta"}
 EMBED = {"model": "m", "task": "embed", "keep": "id"}

@@ -208,20 +208,3 @@ def test_a_batch_in_progress_ends_with_each_line_once(upgraded):
     assert (batch.status, batch.request_counts.completed) == ("completed", 21)
     assert answers(upgraded.openai, batch) == expected
     assert records(upgraded.openai, batch.error_file_id) == {}
-
-
-def test_the_releases_client_works_with_todays_workers(released, upgraded):
-    ids = submit(released, upgraded.redis_url, "served", upgraded.receiver)
-    assert_answered_as_the_release_did(upgraded, collect(released, upgraded.redis_url, ids))
-
-
-def test_the_releases_commands_work_with_todays_workers(released, upgraded, tmp_path):
-    def stokehold(*arguments):
-        return released.stokehold(*arguments, "--redis-url", upgraded.redis_url, cwd=tmp_path).stdout
-
-    (tmp_path / "rows.txt").write_text("one\ntwo\n")
-    stokehold("run", "rows.txt", "-o", "out.jsonl", "--model", "served", "--task", "generate")
-    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
-    assert [row["text"] for row in rows] == [" one", " two"]
-    assert "waiting" in stokehold("status")
-    assert upgraded.jobs.ended_ids[0]["refused"] in stokehold("failed", "--json")

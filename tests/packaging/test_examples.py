@@ -10,6 +10,7 @@ from fastapi.testclient import TestClient
 
 from stokehold.testing import FakeFleet
 from stokehold_core.settings.fleet import load_fleet
+from tests.released import of_last_release
 from tests.support import eventually
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,6 +28,7 @@ def examples(request, released):
     return EXAMPLES if request.param == "today" else released.tree / "examples"
 
 
+@of_last_release
 def test_the_web_app_takes_work_and_hands_out_the_answer_later(fleet, examples, monkeypatch):
     monkeypatch.setenv("STOKEHOLD_REDIS_URL", fleet.redis_url)
     with TestClient(runpy.run_path(str(examples / "web_app.py"))["app"]) as web:
@@ -40,6 +42,7 @@ def test_the_web_app_takes_work_and_hands_out_the_answer_later(fleet, examples, 
         assert web.get("/summaries/unknown").status_code == 404
 
 
+@of_last_release
 def test_the_celery_producer_needs_no_stokehold(fleet, examples):
     barred = "import runpy, sys; sys.modules['stokehold_core'] = None; runpy.run_path(sys.argv.pop(1))"
     command = [sys.executable, "-c", barred, examples / "celery_producer.py", fleet.redis_url]
@@ -49,11 +52,13 @@ def test_the_celery_producer_needs_no_stokehold(fleet, examples):
     assert chain == "a chain: 8 numbers"
 
 
+@of_last_release
 def test_the_examples_fleet_files_load(examples):
     assert set(load_fleet(examples / "fleet.toml").models) == {"chat", "mini", "rank"}
     assert set(load_fleet(examples / "prithvi.toml").models) == {"prithvi"}
 
 
+@of_last_release
 def test_a_releases_demo_runs_on_todays_up(released, tmp_path):
     tables = (
         f'[models.{name}]\nmodel = "fake"\nbackend = "fake"\ngpus = []\n' for name in ("chat", "mini", "rank")

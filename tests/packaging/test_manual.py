@@ -24,6 +24,7 @@ from stokehold_core.settings.webhooks import SECRET_VARIABLE
 from stokehold_gateway.local import LocalGateway
 from tests.bulk.documents import pdf
 from tests.manual import PAGES, ROOT, examples, pages_of, run_python
+from tests.released import of_last_release
 from tests.support import PATIENCE
 from tests.tools import tool
 
@@ -136,6 +137,7 @@ def test_fleet_files_load(page, reader):
 
 
 @pytest.mark.slow
+@of_last_release
 def test_the_examples_in_a_releases_manual_still_work(released, stack, reader, tmp_path):
     for number, name in enumerate(pages_of(released.tree)):
         enter_readers_folder(tmp_path / f"python-{number}")
