@@ -49,7 +49,7 @@ def test_only_new_and_changed_rows_run_and_removed_rows_go(fleet, update, tmp_pa
     fleet.client.run(folder, output, **GREEDY, keep="id")
     parquet(folder / "a.parquet", id=range(21), text=["new", None, *rows[:9], "edited", *rows[11:20]])
     (folder / "b.parquet").rename(folder / "c.parquet")
-    with pytest.raises(InvalidRequest, match=r"a\.parquet has changed; update it, "):
+    with pytest.raises(InvalidRequest, match=r"a\.parquet has changed; add --update, "):
         fleet.client.run(folder, output, **GREEDY, keep="id")
     summary, sent = update(folder, output, keep="id")
     assert (sent, summary.rows, summary.ok, summary.failed, summary.resumed) == (2, 41, 40, 1, 38)

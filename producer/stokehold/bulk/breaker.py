@@ -2,6 +2,7 @@
 
 import re
 
+from stokehold.bulk.read.prompts import NOT_ASKED
 from stokehold_core.jobs.errors import JobFailed
 
 
@@ -12,7 +13,8 @@ class CircuitBreaker:
         self._causes: set[str] = set()  # the messages, without their numbers
 
     def check(self, errors: list[str], rows_ok: int) -> None:
-        if not self._is_armed:
+        errors = [error for error in errors if f": {NOT_ASKED}, " not in error]  # faults of the input
+        if not (self._is_armed and errors):
             return
         self._failures += len(errors)
         self._causes |= {re.sub(r"\d+", "", message) for message in errors}

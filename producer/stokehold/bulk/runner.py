@@ -64,14 +64,14 @@ async def run_batch(
 
 
 class _Run:
-    """A batch of the Batch API has its own list on the fleet page, and outlives a model's upgrade."""
+    """A batch of the Batch API has its own list on the fleet page."""
 
     def __init__(self, session: Session, output: Output, options: RunOptions, *, is_batch: bool) -> None:
         self._session, self._output, self._options, self._is_batch = session, output, options, is_batch
         self._reader = ThreadPoolExecutor(1, "stokehold-read")
         self._window = Window(options.batch_size)
         self._dispatcher = Dispatcher(session, options.tenant)
-        self._writer = Writer(output, one_revision=not is_batch)
+        self._writer = Writer(output)
         self._breaker = CircuitBreaker(options.stop_after_failures)
         self._progress = Progress(session, output, options, self._window, self._dispatcher)
 

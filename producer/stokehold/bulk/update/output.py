@@ -85,6 +85,7 @@ class UpdatedOutput(Output):
         reason = earlier.answers_difference(self._origin)
         if not reason:  # with no worker up, the revision is known only from earlier runs
             self._origin.revisions = earlier.revisions | self._origin.revisions
+            self._origin.adapted = earlier.adapted
         return reason
 
     def select(self, pieces: Iterator[Rows]) -> Iterator[Rows]:

@@ -17,14 +17,27 @@ _TRUNCATION = "params.truncate_prompt_tokens"
 _OF_ANSWERS = ("model", "model's source", "task", "pool_task", "dtype", "schema", "labels", "ask's names")
 
 
+class OtherRevision(InvalidRequest):
+    """A model now answers with another revision than the one that the output began with."""
+
+    model: str
+    known: str  # the revision that the output holds
+
+
 class Origin(BaseModel):
     version: int = OUTPUT_VERSION
     settings: dict[str, Any]
     files: dict[str, str]  # fingerprints
     chunks: list[int] = Field(default_factory=list)  # checksums, for data that has no files
     revisions: dict[str, str] = Field(default_factory=dict)  # by model
+    adapted: list[str] = Field(default_factory=list)  # the models whose adapters some row has used
     reader_version: int = 1  # of the rules that turned the files into rows; release 0.1 stored none
+    read_by: dict[str, str] = Field(default_factory=dict)  # the versions of Stokehold and its readers
     misreading: str | None = Field(None, exclude=True)  # where the earlier run's rules gave other rows
+
+    @property
+    def can_update(self) -> bool:
+        return self.settings["task"] != "batch lines"
 
     def difference(self, new: "Origin") -> str | None:
         for name in sorted(self.settings.keys() | new.settings.keys()):
@@ -39,15 +52,15 @@ class Origin(BaseModel):
                 )
                 return f"the input {name} {change}"
         for model in self.revisions.keys() & new.revisions.keys():
-            if self.answers_differ(self.revisions[model], new.revisions[model]):
+            if self.answers_differ(model, new.revisions[model]):
                 return _other_revision(model, self.revisions[model], new.revisions[model])
         return None
 
-    def answers_differ(self, revision: str, other: str) -> bool:
+    def answers_differ(self, model: str, revision: str) -> bool:
         """After a "+" come the model's adapters, which mean nothing to a run that uses none."""
-        if self.settings.get("task") != "batch lines" and not self.settings.get("params.lora"):
-            return revision.partition("+")[0] != other.partition("+")[0]
-        return revision != other
+        if model in self.adapted or self.settings.get("params.lora"):
+            return self.revisions[model] != revision
+        return self.revisions[model].partition("+")[0] != revision.partition("+")[0]
 
     def answers_difference(self, new: "Origin") -> str | None:
         """Why this run's answers are not those that the new one would give to the same prompts."""
@@ -66,9 +79,8 @@ class Origin(BaseModel):
 
     def _of_answers(self) -> "Origin":
         names = [name for name in self.settings if name in _OF_ANSWERS or name.startswith("params.")]
-        return Origin(
-            settings={name: self.settings[name] for name in names}, files={}, revisions=self.revisions
-        )
+        settings = {name: self.settings[name] for name in names}
+        return Origin(settings=settings, files={}, revisions=self.revisions, adapted=self.adapted)
 
     def _settings_but(self, left_out: str) -> dict[str, Any]:
         return {
@@ -101,13 +113,20 @@ class Checkpoint:
             self._origin = origin
             file.write(origin.model_dump_json().encode())
 
-    def check_revision(self, model: str, revision: str | None) -> None:
-        known = self._origin.revisions.get(model)
-        if revision and known is None:
-            self._origin.revisions[model] = revision
-            self.save(self._origin)
-        elif revision and known and self._origin.answers_differ(known, revision):
-            raise self.refusal(_other_revision(model, known, revision))
+    def check_revision(self, model: str, revision: str, *, is_adapted: bool) -> None:
+        """`is_adapted` says whether any of the rows that it answered names an adapter."""
+        origin = self._origin
+        if (known := origin.revisions.get(model)) and origin.answers_differ(model, revision):
+            reason = str(self.refusal(_other_revision(model, known, revision), can_update=origin.can_update))
+            error = OtherRevision(reason)
+            error.model, error.known = model, known
+            raise error
+        is_newly_adapted = is_adapted and model not in origin.adapted
+        if not known or is_newly_adapted:
+            origin.revisions[model] = revision
+            if is_newly_adapted:
+                origin.adapted.append(model)
+            self.save(origin)
 
     def check_chunk(self, number: int, checksum: int) -> None:
         chunks = self._origin.chunks
@@ -118,7 +137,7 @@ class Checkpoint:
             raise self.refusal("the input has changed", can_update=True)
 
     def refusal(self, reason: str, *, can_update: bool = False) -> InvalidRequest:
-        advice = f"update it, {_ADVICE}" if can_update else _ADVICE
+        advice = f"add --update, {_ADVICE}" if can_update else _ADVICE
         return InvalidRequest(f"cannot go on with {self._output}: {reason}; {advice}")
 
 

@@ -51,6 +51,10 @@ class Output:
     def was_begun(self) -> bool:
         return bool(self.state.fs.exists((self.state / "checkpoint").path))
 
+    def begun_with(self, options: RunOptions) -> Origin | None:
+        """What the output is made from, unless it is new or is to be overwritten."""
+        return None if options.overwrite else self.checkpoint.load()
+
     def check(self, layout: Layout, origin: Origin, options: RunOptions) -> None:
         """Refuse what `open` would, and leave the rows as they are."""
         sink = self._sink_for(layout.schema)
@@ -156,8 +160,8 @@ class Output:
         if not (self.tally.ok or only_errors_to_keep):
             return False
         if difference:
-            raise self.checkpoint.refusal(difference, can_update=origin.settings["task"] != "batch lines")
-        origin.chunks, origin.revisions = earlier.chunks, earlier.revisions
+            raise self.checkpoint.refusal(difference, can_update=origin.can_update)
+        origin.chunks, origin.revisions, origin.adapted = earlier.chunks, earlier.revisions, earlier.adapted
         if retry_failed and self.tally.failed:
             sink.drop_failed()
             self._restore(sink)

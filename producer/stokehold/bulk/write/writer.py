@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from stokehold.bulk.interrupts import shield
 from stokehold.bulk.work import JSON, Layout, Rows
 from stokehold.bulk.write.output import Output
+from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import RowsResult
 
 T = TypeVar("T")
@@ -16,8 +17,8 @@ _TICK_SECONDS = 0.25
 
 
 class Writer:
-    def __init__(self, output: Output, *, one_revision: bool) -> None:
-        self._output, self._one_revision = output, one_revision
+    def __init__(self, output: Output) -> None:
+        self._output = output
         self._thread = ThreadPoolExecutor(1, "stokehold-write")
 
     def call(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
@@ -43,10 +44,17 @@ class Writer:
         return closed
 
     def _write(self, layout: Layout, rows: Rows, result: RowsResult) -> list[str]:
-        if self._one_revision:
-            self._output.checkpoint.check_revision(result.model, result.revision)
+        if result.revision:
+            is_adapted = "+" in result.revision and _names_an_adapter(layout.request(rows))
+            self._output.checkpoint.check_revision(result.model, result.revision, is_adapted=is_adapted)
         table = layout.outputs(rows, result)
         self._output.write(table)
         if table["error"].type == JSON:  # batch lines, whose errors are objects
             return [failure.message for failure in result.errors.values()]
         return list(table["error"].drop_null().to_pylist())
+
+
+def _names_an_adapter(request: RowsRequest) -> bool:
+    """A row's own parameters may still be JSON text."""
+    given = [request.params, *(request.row_params or ())]
+    return any(isinstance(params, dict | str) and "lora" in params for params in given)
