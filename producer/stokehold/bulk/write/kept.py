@@ -84,7 +84,7 @@ def _found_types(names: list[str], readers: Sequence[Reader]) -> Iterator[tuple[
         for chunk in _chunks([reader], names):
             for name in names:
                 array = chunk.array(name)
-                yield name, type_of(chunk.values(name)) if array is None else array.type
+                yield name, type_of(chunk.typed_values(name)) if array is None else array.type
 
 
 def _chunks(readers: Sequence[Reader], names: list[str]) -> Iterator[Chunk]:
@@ -104,9 +104,9 @@ def _fits(chunk: Chunk, name: str, type: pa.DataType) -> bool:
 def _column(chunk: Chunk, name: str, type: pa.DataType) -> pa.Array:
     array = chunk.array(name)
     if type == JSON:
-        return json_array(chunk.values(name) if array is None else _python_values(array), exact_json)
+        return json_array(chunk.typed_values(name) if array is None else _python_values(array), exact_json)
     if array is None:
-        return typed_array(chunk.values(name), type)
+        return typed_array(chunk.typed_values(name), type)
     return pa.nulls(len(chunk), type) if array.null_count == len(array) else array.cast(type)
 
 
