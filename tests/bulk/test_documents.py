@@ -1,7 +1,6 @@
 """Markdown, HTML, PDF, Word and text files as documents."""
 
 import gzip
-import io
 import os
 import sys
 import threading
@@ -44,7 +43,7 @@ def test_each_file_is_one_row_with_its_path_and_its_text(tmp_path):
         "a.md": "# Title One.",
         "b.html": "Café Fish & chips",
         "c/d.PDF": "First page. Second page.",
-        "e.docx": "Dear reader, Grüße. left right",
+        "e.docx": "Dear reader, Grüße. left | right",
         "f.txt.gz": "one two",
     }
     assert [row["page"] for row in rows] == [None, None, 1, None, None]
@@ -111,13 +110,13 @@ import ctypes, runpy, sys
 from multiprocessing.connection import Connection
 
 program = runpy.run_path({program!r})
-def faulty(file, encoding):
+def faulty(file, format, encoding):
     if file == b"crash":
         ctypes.string_at(0)
     if file == b"hang":
         ctypes.PyDLL(None).pause()  # in native code, holding the interpreter's lock
-    return [file.decode()]
-program["_TEXT_OF"]["document"] = faulty
+    return {{"pages": [file.decode()], "objects": 0}}
+program["_ACTIONS"]["read_document"] = faulty
 program["serve"](Connection(int(sys.argv[1])), int(sys.argv[2]))
 """
 
@@ -138,11 +137,8 @@ def test_a_library_that_crashes_or_hangs_fails_only_that_file(tmp_path, monkeypa
 @pytest.mark.slow
 def test_a_small_file_that_unpacks_past_the_memory_limit_fails_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(extractors, "MAX_MEMORY_BYTES", 100 * 2**20)
-    small = zipfile.ZipFile(io.BytesIO(word("WORD")))
-    with zipfile.ZipFile(tmp_path / "a.docx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as large:
-        for name in small.namelist():
-            large.writestr(name, small.read(name).replace(b">WORD<", b">%b<" % (b"a" * 60 * 2**20)))
-    save(tmp_path / "b.docx", word("Fine."))
+    save(tmp_path / "a.md.gz", gzip.compress(b"a" * 60 * 2**20, 1))
+    save(tmp_path / "b.md", "Fine.")
     too_large, fine = read_texts(tmp_path, documents=True)
     assert "the limit of 100 MiB of memory" in too_large
     assert fine == "Fine."

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
+from more_itertools import constrained_batches
 
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, find, fold, is_text
@@ -27,8 +28,9 @@ class ChunkedReader(Reader):
 
     def __init__(self, reader: Reader, options: RunOptions, room: ModelRoom | None) -> None:
         self._reader, self._options, self._room = reader, options, room
-        self._prompts = Prompts(options)
-        if clash := next((name for name in self._prompts.named if own_name(name) != name), None):
+        self._prompts = Prompts(options, reader.columns)
+        named = [*self._prompts.named, *self._prompts.system_columns]
+        if clash := next((name for name in named if own_name(name) != name), None):
             raise InvalidRequest(f"chunks add a column called {clash!r}, so the prompt cannot use that name")
         self.name = reader.name
         self.columns = [*map(own_name, reader.columns), *CHUNK_COLUMNS] if reader.columns else []
@@ -89,23 +91,21 @@ class ChunkedReader(Reader):
         rest = _without(chunk, self._column)
         spelling = find(self._column, chunk.columns) or self._column
         added = [spelling, *CHUNK_COLUMNS, *([PAGE.name] if chunk.page_starts else [])]
-        indices: list[int] = []
-        cells: list[tuple[Any, ...]] = []
-        size = 0
-        for index, found in enumerate(spans):
-            text = texts[index]
-            rows: list[tuple[Any, ...]] = [
-                (text[start:end], n, start, end, page) for n, (start, end, page) in enumerate(found)
-            ]
-            for row in rows or [(None,) * len(added)]:
-                indices.append(index)
-                cells.append(row)
-                size += len(row[0] or "")
-                if len(cells) == CHUNK_ROWS or size >= CHUNK_BYTES:
-                    yield _with_columns(rest, indices, _by_column(added, cells))
-                    indices, cells, size = [], [], 0
-        if cells:
-            yield _with_columns(rest, indices, _by_column(added, cells))
+        sizes = _row_sizes(rest)
+
+        def pieces() -> Iterator[tuple[int, tuple[Any, ...]]]:
+            for index, found in enumerate(spans):
+                if not found:
+                    yield index, (None,) * len(added)
+                for number, (start, end, page) in enumerate(found):
+                    yield index, (texts[index][start:end], number, start, end, page)
+
+        def size(piece: tuple[int, tuple[Any, ...]]) -> int:
+            return sizes[piece[0]] + len(piece[1][0] or "")
+
+        for some in constrained_batches(pieces(), CHUNK_BYTES, CHUNK_ROWS, size, strict=False):
+            indices, cells = zip(*some, strict=True)
+            yield _with_columns(rest, list(indices), dict(zip(added, zip(*cells, strict=True), strict=False)))
 
 
 def own_name(column: str) -> str:
@@ -113,8 +113,11 @@ def own_name(column: str) -> str:
     return f"input_{column}" if fold(column) in CHUNK_COLUMNS else column
 
 
-def _by_column(names: list[str], rows: list[tuple[Any, ...]]) -> dict[str, list[Any]]:
-    return {name: [row[at] for row in rows] for at, name in enumerate(names)}
+def _row_sizes(chunk: Chunk) -> list[int]:
+    """Each piece of a text gets a copy of its row's other columns."""
+    if isinstance(chunk.data, list):
+        return [len(str(record)) for record in chunk.data]
+    return [chunk.data.slice(index, 1).nbytes for index in range(len(chunk))]
 
 
 def _without(chunk: Chunk, name: str) -> Chunk:

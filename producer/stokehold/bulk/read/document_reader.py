@@ -22,7 +22,7 @@ class DocumentReader(Reader):
     def __init__(self, source: Source) -> None:
         self.name, self._source = source.name, source
         self.columns, self.rows = ["text", PAGE.name], 1
-        self._blank_pages: list[int] = []
+        self._notes: list[str] = []
 
     def chunks(self, columns: list[str]) -> Iterator[Chunk]:
         try:
@@ -32,19 +32,26 @@ class DocumentReader(Reader):
 
     def _document(self) -> Chunk:
         source, is_pdf = self._source, self._source.format == "pdf"
-        pages = extracted("read_pages", content_of(source), format=source.format, encoding=source.encoding)
+        read = extracted("read_document", content_of(source), format=source.format, encoding=source.encoding)
+        pages = read["pages"]
         blank = [number for number, text in enumerate(pages, 1) if not text.strip()]
         if len(blank) == len(pages):
             advice = ": if the PDF is a scan, give its pages to a vision model with --images"
             raise UnreadableFile(f"it has no text{advice if is_pdf else ''}")
-        self._blank_pages = blank
+        losses = {
+            "these pages have no text, and may be scans": _listed(blank),
+            "pictures and attached files that were not read": read["objects"],
+            "characters that have no known letter": is_pdf and sum(text.count("\ufffd") for text in pages),
+        }
+        self._notes = [f"{self.name}: {what}: {which}" for what, which in losses.items() if which]
         record = {"text": _BETWEEN_PAGES.join(pages), PAGE.name: 1 if is_pdf else None}
         starts = list(accumulate((len(text) + len(_BETWEEN_PAGES) for text in pages[:-1]), initial=0))
         return Chunk([record], page_starts=starts if is_pdf else None)
 
     def notes(self) -> list[str]:
-        if not (blank := self._blank_pages):
-            return []
-        listed = ", ".join(map(str, blank[:_LISTED_PAGES]))
-        more = f" and {len(blank) - _LISTED_PAGES} more" if len(blank) > _LISTED_PAGES else ""
-        return [f"{self.name}: these pages have no text, and may be scans: {listed}{more}"]
+        return self._notes
+
+
+def _listed(pages: list[int]) -> str:
+    more = f" and {len(pages) - _LISTED_PAGES} more" if len(pages) > _LISTED_PAGES else ""
+    return ", ".join(map(str, pages[:_LISTED_PAGES])) + more

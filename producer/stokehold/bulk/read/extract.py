@@ -2,18 +2,22 @@
 
 It is run by its path and imports nothing of Stokehold's, so that it starts quickly.
 A request is two messages on its socket: a JSON object, then the file. The reply is one JSON object.
+The request's action is a function here, or `module:function` of a module beside this one.
 """
 
 import io
 import json
 import logging
+import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from datetime import date, time
+from functools import partial
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any
 
 import pybase64
@@ -27,52 +31,34 @@ _POINTS_PER_INCH = 72
 _REPLY_BYTES = 2**23  # of page images, after which the rest wait for another request
 _OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # how Office saves a file with a password, and its old formats
 _EXIF_ORIENTATION = 0x0112
+_TIFF_SUBFILE_TYPE, _IS_THUMBNAIL = 254, 1
 
 
 class Refused(Exception):
     """Its message is for the user."""
 
 
-def plain_text(file: bytes, encoding: str) -> list[str]:
-    return [_decoded(file, encoding)]
+def read_document(file: bytes, format: str, encoding: str) -> dict[str, Any]:
+    """The text of each page, of which only a PDF has several, and a count of the objects that have none."""
+    objects = 0
+    if format == "pdf":
+        with _open_pdf(file) as pdf:
+            pages, objects = resolve_name("visible_text.pdf:pdf_pages")(pdf), pdf.count_attachments()
+    elif format == "word":
+        if file.startswith(_OLE_SIGNATURE):
+            raise Refused("it has a password, or is an old .doc file: save it as a .docx with no password")
+        text, objects = resolve_name("visible_text.word:word_text")(file)
+        pages = [text]
+    elif format == "html":
+        from w3lib.encoding import html_body_declared_encoding, read_bom
 
-
-def html_text(file: bytes, encoding: str) -> list[str]:
-    from w3lib.encoding import html_body_declared_encoding, read_bom
-
-    declared = read_bom(file)[0] or html_body_declared_encoding(file)
-    return [_without_markup(_decoded(file, declared or encoding))]
-
-
-def word_text(file: bytes, encoding: str) -> list[str]:
-    import mammoth
-
-    if file.startswith(_OLE_SIGNATURE):
-        raise Refused("it has a password, or is an old .doc file: save it as a .docx with no password")
-    html = mammoth.convert_to_html(io.BytesIO(file), convert_image=lambda image: []).value
-    return [_without_markup(html)]
-
-
-def pdf_text(file: bytes, encoding: str) -> list[str]:
-    pages = []
-    with _open_pdf(file) as pdf:
-        for page in pdf:
-            with closing(page):
-                text = page.get_textpage().get_text_range()
-            # PDFium joins a word that is split at a line's end, and leaves U+FFFE for its hyphen.
-            pages.append(text.replace("\r\n", "\n").replace("\ufffe", "-"))
-    return pages
-
-
-_TEXT_OF = {"document": plain_text, "html": html_text, "word": word_text, "pdf": pdf_text}
-
-
-def read_pages(file: bytes, format: str, encoding: str) -> list[str]:
-    """The text of each page. Only a PDF has more than one."""
-    pages = _TEXT_OF[format](file, encoding)
+        declared = read_bom(file)[0] or html_body_declared_encoding(file)
+        pages = [resolve_name("visible_text.html:html_text")(_decoded(file, declared or encoding))]
+    else:
+        pages = [_decoded(file, encoding)]
     if sum(map(len, pages)) > MAX_CHARACTERS:
         raise Refused(f"its text is over the limit of {MAX_CHARACTERS:,} characters: split it")
-    return pages
+    return {"pages": pages, "objects": objects}
 
 
 def _decoded(file: bytes, encoding: str) -> str:
@@ -85,61 +71,90 @@ def _decoded(file: bytes, encoding: str) -> str:
     raise Refused(f"the text is not {encoding.upper()}: save the file as UTF-8, or name its encoding")
 
 
-def _without_markup(html: str) -> str:
-    from inscriptis import get_text
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.model.config import ParserConfig
-
-    return str(get_text(html, ParserConfig(css=CSS_PROFILES["strict"]))).strip()
-
-
 def _open_pdf(file: bytes) -> Any:
     import pypdfium2
 
     try:
-        return closing(pypdfium2.PdfDocument(file))
+        pdf = pypdfium2.PdfDocument(file)
     except pypdfium2.PdfiumError as error:
         if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
             raise Refused("it has a password: save it without one") from None
         raise
+    if pdf.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:  # its one page says "Please wait..."
+        raise Refused("it is an XFA form, which only Adobe's programs show: print it to a new PDF")
+    pdf.init_forms()
+    return closing(pdf)
 
 
-def read_image(file: bytes) -> dict[str, Any]:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+def render_pages(file: bytes, first: int) -> dict[str, Any]:
+    def draw(index: int) -> dict[str, Any]:
+        with closing(pdf[index]) as page:
+            scale = min(PAGE_DPI / _POINTS_PER_INCH, IMAGE_SIDE / max(page.get_size()))
+            return {"url": _encoded(page.render(scale=scale).to_pil(), "PNG")}
+
+    with _open_pdf(file) as pdf:
+        return _drawn(draw, range(len(pdf)), first)
+
+
+def _drawn(draw: Callable[[int], Any], pages: Sequence[int], first: int) -> dict[str, Any]:
+    """Pages from the index `first`, as many as fill a reply, and the count of all. Each fails alone."""
+    answers, size = [], 0
+    for page in pages[first:]:
+        answers.append(answer := _answer(draw, page))
+        size += len(answer.get("value", {}).get("url", ""))
+        if size >= _REPLY_BYTES:
+            break
+    return {"pages": answers, "count": len(pages)}
+
+
+def read_image(file: bytes, first: int) -> dict[str, Any]:
+    """Only a TIFF has several pages."""
+    from PIL import Image, ImageSequence, UnidentifiedImageError
 
     Image.MAX_IMAGE_PIXELS = None  # checked below, with a plainer message
     try:
         image = Image.open(io.BytesIO(file), formats=("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"))
     except UnidentifiedImageError:
         raise Refused("it is not a PNG, JPEG, WebP, GIF, BMP or TIFF image") from None
+    pages = [0]
+    if image.format == "TIFF":
+        kinds = (frame.getexif().get(_TIFF_SUBFILE_TYPE, 0) for frame in ImageSequence.Iterator(image))
+        pages = [number for number, kind in enumerate(kinds) if not kind & _IS_THUMBNAIL] or pages
+    return _drawn(partial(_frame, file, image), pages, first)
+
+
+def _frame(file: bytes, image: Any, number: int) -> dict[str, Any]:
+    image.seek(number)
     if image.width * image.height > MAX_PIXELS:
         raise Refused(f"it is over the limit of {MAX_PIXELS:,} pixels")
     if image.mode in ("I", "F"):
         raise Refused("it has 32-bit pixels, which have no set range: save it with 8 or 16 bits")
-    frames, is_large = getattr(image, "n_frames", 1), max(image.size) > IMAGE_SIDE
+    is_animated = image.format in ("GIF", "PNG", "WEBP") and image.is_animated
     image.load()  # which finds a file that is cut short
+    is_large = max(image.size) > IMAGE_SIDE
+    is_plain = image.mode in ("RGB", "L") and not image.has_transparency_data
     is_upright = image.getexif().get(_EXIF_ORIENTATION, 1) == 1
-    if image.format in ("PNG", "JPEG") and image.mode in ("RGB", "L") and is_upright and not is_large:
+    if image.format in ("PNG", "JPEG") and is_plain and is_upright and not is_large:
         url = _data_url(file, image.format)
     else:
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):  # Pillow would clip its values, where they must be scaled
-            upright = upright.point(lambda value: value / 257).convert("L")
-        upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-        upright.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-        url = _encoded(upright, "JPEG" if image.format in ("JPEG", "MPO") else "PNG")
-    return {"url": url, "scaled": is_large, "frames": frames}
+        url = _encoded(_as_shown(image), "JPEG" if image.format in ("JPEG", "MPO") else "PNG")
+    return {"url": url, "scaled": is_large, "animated": is_animated}
 
 
-def render_pages(file: bytes, first: int) -> dict[str, Any]:
-    """Pages from the index `first`, as many as fill a reply, and how many the PDF has."""
-    urls: list[str] = []
-    with _open_pdf(file) as pdf:
-        while first + len(urls) < len(pdf) and sum(map(len, urls)) < _REPLY_BYTES:
-            with closing(pdf[first + len(urls)]) as page:
-                scale = min(PAGE_DPI / _POINTS_PER_INCH, IMAGE_SIDE / max(page.get_size()))
-                urls.append(_encoded(page.render(scale=scale).to_pil(), "PNG"))
-        return {"urls": urls, "pages": len(pdf)}
+def _as_shown(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    shown = ImageOps.exif_transpose(image)
+    if shown.mode.startswith("I;16"):  # Pillow would clip its values, where they must be scaled
+        shown = shown.point(lambda value: value / 257).convert("L")
+    if shown.has_transparency_data:
+        shown = Image.alpha_composite(Image.new("RGBA", shown.size, "white"), shown.convert("RGBA"))
+    shown = shown.convert("RGB")
+    across, down = image.info.get("dpi", (1, 1))
+    if image.mode == "1" and 0 < down < across < 3 * down:  # a fax's pixels are not square
+        shown = shown.resize((shown.width, round(shown.height * across / down)))
+    shown.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+    return shown
 
 
 def _encoded(image: Any, format: str) -> str:
@@ -180,14 +195,14 @@ def _cell(value: Any) -> Any:
 
 
 _ACTIONS: dict[str, Callable[..., Any]] = {
-    action.__name__: action for action in (read_pages, read_image, render_pages, read_sheets)
+    action.__name__: action for action in (read_document, read_image, render_pages, read_sheets)
 }
 
 
-def _answer(action: str, file: bytes, arguments: dict[str, Any]) -> dict[str, Any]:
+def _answer(action: Callable[..., Any], *arguments: Any, **named: Any) -> dict[str, Any]:
     try:
-        return {"value": _ACTIONS[action](file, **arguments)}
-    except Refused as error:
+        return {"value": action(*arguments, **named)}
+    except (Refused, PermissionError, OverflowError) as error:  # the last two, from the modules beside
         return {"error": str(error)}
     except MemoryError:
         raise  # the process ends, and a fresh one takes the next file
@@ -197,6 +212,8 @@ def _answer(action: str, file: bytes, arguments: dict[str, Any]) -> dict[str, An
 
 def serve(connection: Connection, memory_bytes: int) -> None:
     logging.disable()
+    sys.path.append(os.path.dirname(__file__))
+    sys.setrecursionlimit(10_000)  # HTML is nested up to 512 deep
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
@@ -210,7 +227,8 @@ def serve(connection: Connection, memory_bytes: int) -> None:
             return
         # With no handler, the alarm ends the process even inside native code, and even if the run has gone.
         signal.alarm(request["seconds"])
-        reply = _answer(request["action"], file, request["arguments"])
+        action = _ACTIONS.get(request["action"]) or resolve_name(request["action"])
+        reply = _answer(action, file, **request["arguments"])
         signal.alarm(0)
         connection.send_bytes(json.dumps(reply, ensure_ascii=False).encode(errors="replace"))
         del file, reply

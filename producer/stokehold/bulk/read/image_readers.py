@@ -1,13 +1,15 @@
 """Images for a vision model, from files, PDF pages or a column, and GeoTIFFs for TerraTorch's plugin."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pybase64
+from more_itertools import constrained_batches
 
-from stokehold.bulk.read.chunks import Chunk, find
+from stokehold.bulk.read.chunks import CHUNK_BYTES, Chunk, find
 from stokehold.bulk.read.document_reader import PAGE
 from stokehold.bulk.read.extract import IMAGE_SIDE
 from stokehold.bulk.read.extractors import UnreadableFile, content_of, extracted
@@ -21,43 +23,44 @@ from stokehold_core.jobs.validation import unknown
 
 MAX_GEOTIFF_BYTES = 47 * 2**20  # in base64, this fills a job
 
-_SCALED = f"scaled down to {IMAGE_SIDE} pixels on the longer side"
+_CHANGES = {
+    "scaled": f"scaled down to {IMAGE_SIDE} pixels on the longer side",
+    "animated": "only the first frame was read",
+}
 
 
 class ImageReader(Reader):
-    """An image file is one row, and so is each page of a PDF."""
+    """An image file is one row, and so is each page of a PDF or a TIFF."""
 
     schema = pa.schema([pa.field(IMAGE_URL, pa.string()), PAGE])
 
     def __init__(self, source: Source) -> None:
         self.name, self._source = source.name, source
-        self.columns, self.rows = [IMAGE_URL, PAGE.name], 1 if source.format == "image" else None
-        self._notes: list[str] = []
+        self._is_pdf = source.format == "pages"
+        self.columns = [IMAGE_URL, PAGE.name]
+        self.rows = None if self._is_pdf or ".tif" in source.name.lower() else 1
+        self._changes: dict[str, None] = {}
 
     def chunks(self, columns: list[str]) -> Iterator[Chunk]:
-        try:
-            yield from self._image() if self._source.format == "image" else self._pages()
-        except UnreadableFile as error:
-            yield Chunk([{}], {0: str(error)})
-
-    def _image(self) -> Iterator[Chunk]:
-        image = extracted("read_image", content_of(self._source))
-        self._notes = [f"{self.name}: {change}" for change in _changes(image)]
-        yield Chunk([{IMAGE_URL: image["url"]}])
-
-    def _pages(self) -> Iterator[Chunk]:
-        done, pages = 0, 1
-        while done < pages:
+        action, done, count = "render_pages" if self._is_pdf else "read_image", 0, 1
+        while done < count:
             try:
-                rendered = extracted("render_pages", content_of(self._source), first=done)
+                read = extracted(action, content_of(self._source), first=done)
             except UnreadableFile as error:
-                raise UnreadableFile(f"from page {done + 1}: {error}" if done else error) from None
-            numbered = enumerate(rendered["urls"], done + 1)
-            yield Chunk([{IMAGE_URL: url, PAGE.name: number} for number, url in numbered])
-            done, pages = done + len(rendered["urls"]), rendered["pages"]
+                yield Chunk([{}], {0: f"from page {done + 1}: {error}" if done else str(error)})
+                return
+            count, chunk = read["count"], Chunk([])
+            for index, page in enumerate(read["pages"]):
+                image, done = page.get("value", {}), done + 1
+                number = done if self._is_pdf or count > 1 else None
+                chunk.data.append({IMAGE_URL: image.get("url"), PAGE.name: number})
+                self._changes |= dict.fromkeys(_changes(image))
+                if not image:
+                    chunk.unreadable[index] = page["error"]
+            yield chunk
 
     def notes(self) -> list[str]:
-        return self._notes
+        return [f"{self.name}: {change}" for change in self._changes]
 
 
 class GeotiffReader(Reader):
@@ -78,6 +81,17 @@ class GeotiffReader(Reader):
             yield Chunk([{"data": {"data": encoded, "data_format": "b64_json"}}])
 
 
+class _Decoded(NamedTuple):
+    chunk: Chunk
+    row: int
+    url: str | None = None
+    changes: Sequence[str] = ()
+    error: str | None = None
+
+    def size(self) -> int:
+        return len(self.url or "")
+
+
 class ImageColumnReader(Reader):
     """A table whose column holds image files' bytes, Hugging Face images, or URLs for the worker to open."""
 
@@ -88,16 +102,19 @@ class ImageColumnReader(Reader):
         self._reader, self._column = reader, column
         self.name, self.rows, self.schema = reader.name, reader.rows, reader.schema
         self.columns = [*reader.columns, IMAGE_URL] if reader.columns else []
-        self._changed: dict[str, int] = {}
+        self._changed: Counter[str] = Counter()
 
     def chunks(self, columns: list[str]) -> Iterator[Chunk]:
         chunks = self._reader.chunks([*columns, self._column])
         cells = ((chunk, index, value) for chunk in chunks for index, value in enumerate(self._values(chunk)))
-        for _, group in groupby(map_ahead(self._decode, cells), lambda decoded: id(decoded[0])):
-            decoded = list(group)
-            for change in (change for *_, changes in decoded for change in changes):
-                self._changed[change] = self._changed.get(change, 0) + 1
-            yield _with_urls(decoded[0][0], [url for _, url, _ in decoded])
+        for _, group in groupby(map_ahead(self._decode, cells), lambda decoded: id(decoded.chunk)):
+            for some in constrained_batches(group, CHUNK_BYTES, get_len=_Decoded.size, strict=False):
+                self._changed.update(change for decoded in some for change in decoded.changes)
+                part = some[0].chunk.part(some[0].row, len(some))
+                for index, decoded in enumerate(some):
+                    if decoded.error:
+                        part.unreadable.setdefault(index, f"{self._column}: {decoded.error}")
+                yield _with_urls(part, [decoded.url for decoded in some])
 
     def preview(self, columns: list[str]) -> Iterator[Chunk]:
         return self._reader.preview(columns)
@@ -110,20 +127,23 @@ class ImageColumnReader(Reader):
         array = chunk.array(self._column)
         return chunk.values(self._column) if array is None else list(array.to_pylist())
 
-    def _decode(self, cell: tuple[Chunk, int, Any]) -> tuple[Chunk, str | None, list[str]]:
+    def _decode(self, cell: tuple[Chunk, int, Any]) -> _Decoded:
         chunk, index, value = cell
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str) and (value.startswith("data:") or "://" in value):
-            return chunk, value, []
+            return _Decoded(chunk, index, value)
+        if not (isinstance(value, bytes) and value):
+            return _Decoded(chunk, index, error="it holds neither an image's bytes nor a URL")
         try:
-            if not (isinstance(value, bytes) and value):
-                raise UnreadableFile("it holds neither an image's bytes nor a URL")
-            image = extracted("read_image", value)
+            read = extracted("read_image", value, first=0)
         except UnreadableFile as error:
-            chunk.unreadable.setdefault(index, f"{self._column}: {error}")
-            return chunk, None, []
-        return chunk, image["url"], _changes(image)
+            return _Decoded(chunk, index, error=str(error))
+        page = read["pages"][0]
+        if read["count"] > 1:
+            return _Decoded(chunk, index, error="it is a TIFF of several pages: give such files to --images")
+        image = page.get("value", {})
+        return _Decoded(chunk, index, image.get("url"), _changes(image), page.get("error"))
 
 
 def _with_urls(chunk: Chunk, urls: list[str | None]) -> Chunk:
@@ -135,5 +155,4 @@ def _with_urls(chunk: Chunk, urls: list[str | None]) -> Chunk:
 
 
 def _changes(image: dict[str, Any]) -> list[str]:
-    changes = {_SCALED: image["scaled"], "only the first frame was read": image["frames"] > 1}
-    return [change for change, was_made in changes.items() if was_made]
+    return [said for change, said in _CHANGES.items() if image.get(change)]
