@@ -123,12 +123,26 @@ def test_token_ids_and_a_conversation_are_the_text_that_they_stand_for(chat):
 
 @pytest.mark.parametrize("input", [LONG, [{"role": "user", "content": LONG}]], ids=["prompt", "conversation"])
 def test_an_over_long_input_is_cut_on_request_and_else_refused_with_its_length(chat, input):
-    eight = chat.generate(input, truncate_prompt_tokens=8, max_tokens=1, logprobs=0)
+    forty = chat.generate(input, truncate_prompt_tokens=40, max_tokens=1, logprobs=0)
     most = chat.generate(input, truncate_prompt_tokens=-1, logprobs=0)
-    assert (eight.usage.prompt_tokens, most.usage.prompt_tokens) == (8, 1023)
-    assert eight.choices[0].logprobs != most.choices[0].logprobs
+    assert (forty.usage.prompt_tokens, most.usage.prompt_tokens) == (40, 1023)
+    assert forty.choices[0].logprobs != most.choices[0].logprobs
     with pytest.raises(InvalidRequest, match=r"has 20\d\d tokens, over the model's limit of 1024"):
         chat.generate(input)
+
+
+@pytest.mark.parametrize(
+    ("side", "kept"), [(None, "word word last"), ("left", "word word last"), ("right", "first word word")]
+)
+def test_a_cut_conversation_loses_only_some_of_the_users_text(chat, side, kept):
+    def prompt_of(text, **params):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+        return (
+            chat.generate(messages, max_tokens=1, return_token_ids=True, **params).choices[0].prompt_token_ids
+        )
+
+    wanted = prompt_of(kept if side == "right" else f" {kept}")
+    assert prompt_of(f"first {LONG}last", truncate_prompt_tokens=len(wanted), truncation_side=side) == wanted
 
 
 def test_truncation_keeps_the_side_that_is_not_named(chat):
@@ -199,6 +213,8 @@ def test_a_listed_extra_option_takes_effect(chat):
         (QUESTION, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "(?i)chat.template"),
         ([{"role": "user", "content": {"text": "Hi"}}], {}, r"input\[0\].content"),
         ([{"role": "user", "content": LONG * 200}], {"truncate_prompt_tokens": 8}, "2000000 characters"),
+        (QUESTION, {"truncate_prompt_tokens": 8}, "cannot be cut to 8 tokens"),
+        (COUNT, {"labels": [f"{n}{'龘' * 900}" for n in range(50)]}, "over the limit of 100000 tokens"),
         (COUNT, {"lora": "noisy"}, "did you mean 'noise'"),
         (COUNT, {"extra": {"vllm_xargs": {}}}, "allow_extra"),
         (COUNT, {"extra": {"cache_salt": "theirs"}}, "cannot set 'cache_salt'"),

@@ -11,6 +11,7 @@ MAX_STOP_STRINGS = 1024  # the engine looks for each one after every token
 MAX_TOOLS = 1024
 MAX_LABELS = 1000
 MAX_LABEL_LENGTH = 1000  # in characters
+MAX_LABEL_TOKENS = 100_000  # in all spellings of all labels; each may be a request to the engine
 MAX_RECORDING_BYTES = 25 * 2**20  # as at OpenAI, and in vLLM
 MAX_REPEATED_CHARACTERS = 256 * 2**20  # a prompt echoed in each choice, or a query paired with each document
 MAX_NAME_LENGTH = 256  # of a tenant or an idempotency key

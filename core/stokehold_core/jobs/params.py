@@ -65,7 +65,7 @@ Labels = Annotated[list[str], Field(fail_fast=True), AfterValidator(_check_label
 # They give the answer another form, or describe tokens that were sampled.
 _NOT_WITH_LABELS = (
     "response_format", "structured_outputs", "tools", "transcription", "echo",
-    "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids",
+    "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text",
 )  # fmt: skip
 
 
@@ -211,7 +211,7 @@ class EmbedParams(Params):
     normalize: bool | None = None
     dimensions: Annotated[int, Field(ge=1, le=_INT32)] | None = None
     encoding_format: Literal["float", "base64"] | None = None
-    prompt_name: Text | None = None  # one of the model's own prompts, such as "query"
+    prompt_name: str | None = None  # one of the model's own prompts, such as "query"; "" for none at all
     input_type: InputType | None = None  # picks the model's prompt for that use, if it has one
 
     synonyms: ClassVar[dict[str, str]] = {"use_activation": "normalize"}
@@ -229,6 +229,8 @@ class PoolParams(Params):
     use_activation: bool | None = None
     dimensions: Annotated[int, Field(ge=1, le=_INT32)] | None = None
     top_n: Count | None = None
+    max_tokens_per_doc: Count | None = None  # of each document to score or rerank; 0 keeps them all
+    unit_scores: bool | None = None  # bring any model's scores between 0 and 1
 
     synonyms: ClassVar[dict[str, str]] = {"normalize": "use_activation"}
 

@@ -135,7 +135,7 @@ class RowsRequest:
     """
 
     kind: ClassVar[str] = "rows"
-    of: Kind | Literal["tokenizer"]  # the last asks for the model's tokenizer, to cut chunks with
+    of: Kind | Literal["tokenizer", "engine"]  # the last two ask for the tokenizer, and the EngineInfo
     input: list[Any]
     params: dict[str, Any] = field(default_factory=dict)
     row_params: list[ParamsLike] | None = None  # one for each row, over `params`

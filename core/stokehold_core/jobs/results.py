@@ -117,6 +117,8 @@ class PoolResult(Result):
 
     task: str
     data: Any
+    # A token classifier's {"label", "text", "start", "end", "score"}: a list for each text, None for ids.
+    entities: list[list[dict[str, Any]] | None] | None = Field(default=None, exclude_if=_is_none)
 
 
 class Failure(Record):

@@ -32,6 +32,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "return_token_offsets": (False,),
     "use_beam_search": (False,),
 }
+_LABEL_FIELDS = ("label", "probs", "coverage")
 _PROMPT_FIELDS = ("prompt_token_ids", "prompt_text")
 
 
@@ -52,7 +53,8 @@ def _render_chat(call: Call, job_id: str, result: Json) -> Json:
     reply |= prompt_fields(result["choices"][0])
     if result.get("prompt_logprobs"):
         reply["prompt_logprobs"] = result["prompt_logprobs"]
-    return reply | {"choices": map(_chat_choice, result["choices"]), "usage": usage_of(result)}
+    choices = (_chat_choice(choice) | label_fields(result) for choice in result["choices"])
+    return reply | {"choices": choices, "usage": usage_of(result)}
 
 
 def _chat_choice(choice: Json) -> Json:
@@ -132,7 +134,7 @@ def _completion_choices(call: Call, results: Iterable[Json]) -> Iterator[Json]:
     echoes = isinstance(call.request, GenerateRequest) and call.request.params.echoes
     indexes = count()
     for result in results:
-        shared = prompt_fields(result["choices"][0])
+        shared = prompt_fields(result["choices"][0]) | label_fields(result)
         if prompt_logprobs := result.get("prompt_logprobs"):
             shared["prompt_logprobs"] = prompt_logprobs
         for choice in result["choices"]:
@@ -174,7 +176,12 @@ def finish_fields(choice: Json) -> Json:
     fields = {"finish_reason": choice.get("finish_reason"), "stop_reason": choice.get("stop_reason")}
     if "token_ids" in choice:
         fields["token_ids"] = choice["token_ids"]
-    return fields
+    return fields | label_fields(choice)
+
+
+def label_fields(source: Json) -> Json:
+    """What a job with `labels` adds to its choice, from its result or its last delta."""
+    return {key: source[key] for key in _LABEL_FIELDS} if "label" in source else {}
 
 
 def prompt_fields(choice: Json) -> Json:

@@ -71,6 +71,7 @@ class Pooling:
     prompt_tokens: list[int]
     errors: dict[int, str] = field(default_factory=dict)
     truncated: list[int] = field(default_factory=list)
+    entities: list[list[dict[str, Any]] | None] | None = None  # a token classifier's, for each text
 
 
 @dataclass(slots=True)

@@ -67,7 +67,10 @@ async def answer(
         ranked = sorted(enumerate(data), key=lambda item: -item[1])[: request.params.top_n or None]
         data = [{"index": index, "score": score} for index, score in ranked]
     usage = Usage(prompt_tokens=sum(pooling.prompt_tokens))
-    return {"task": pooling.task, "data": data, "usage": usage.model_dump()}, bool(pooling.truncated)
+    fields = {"task": pooling.task, "data": data, "usage": usage.model_dump()}
+    if pooling.entities is not None:
+        fields["entities"] = pooling.entities
+    return fields, bool(pooling.truncated)
 
 
 def check_finite(pooling: Pooling) -> None:

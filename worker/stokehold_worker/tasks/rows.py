@@ -33,6 +33,8 @@ async def answer_rows(
     task = _BulkTask(engine, model, rows, context, on_ended)
     if rows.of == "tokenizer":
         fields = await task.describe_tokenizer()
+    elif rows.of == "engine":
+        fields = {"outputs": [engine.info.model_dump()]}
     else:
         fields = await (task.embed_all() if rows.of == "embed" else task.answer_all())
     usage = Usage(
@@ -70,10 +72,10 @@ class _BulkTask:
         return {"outputs": [asdict(tokenizing) | {"max_model_len": self._engine.info.max_model_len}]}
 
     async def answer_all(self) -> dict[str, Any]:
-        """Pool rows of one text or pair go to the packed path together, if their parameters are the same."""
+        """Pool rows of one text or pair go to the engine together, if their parameters are the same."""
         rows, alone = self._rows, []
         groups: dict[tuple[type, bytes], list[int]] = {}
-        may_group = rows.of == "pool" and self._engine.info.packed
+        may_group = rows.of == "pool" and self._engine.info.pools_in_batches
         for row, input in enumerate(rows.input):
             if may_group and _is_single(input, rows.task):
                 groups.setdefault((type(input), orjson.dumps(self._own_params(row))), []).append(row)
@@ -84,7 +86,7 @@ class _BulkTask:
 
     async def _answer(self, row: int) -> None:
         rows = self._rows
-        assert rows.of != "tokenizer"
+        assert rows.of in ("generate", "pool")
         try:
             request = parse_request(
                 rows.of, rows.input[row], rows.params, self._own_params(row), task=rows.task
@@ -123,7 +125,8 @@ class _BulkTask:
                 continue
             self.prompt_tokens[row] = pooling.prompt_tokens[index]
             usage = no_usage | {"prompt_tokens": pooling.prompt_tokens[index]}
-            self._outputs[row] = {"task": pooling.task, "data": [pooling.data[index]], "usage": usage}
+            found = {"entities": [pooling.entities[index]]} if pooling.entities else {}
+            self._outputs[row] = {"task": pooling.task, "data": [pooling.data[index]], "usage": usage} | found
         self.truncated += [members[index] for index in pooling.truncated]
 
     async def embed_all(self) -> dict[str, Any]:

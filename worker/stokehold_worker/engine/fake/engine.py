@@ -53,6 +53,7 @@ class FakeEngine:
             max_model_len=options.max_model_len,
             dimensions=options.dimensions,
             cache_blocks=1,
+            has_chat_template=options.has_chat_template,
         )
         self._options, self._name, self._loras = options, name, loras
         self._state: Literal["awake", "asleep", "hung", "dead"] = "awake"
@@ -79,6 +80,8 @@ class FakeEngine:
         self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None = None
     ) -> Generation:
         self._accept(request, context)
+        if request.is_chat and not self._options.has_chat_template:
+            raise InvalidRequest("this model has no chat template: send a prompt")
         prompt = text_of(request.input)
         words, truncated = self._fit(prompt, request.params, usual_side="left")
         answer = Answer(request, prompt, words, self._options, context.id)

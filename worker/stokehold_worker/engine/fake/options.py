@@ -20,6 +20,7 @@ class FakeOptions(Strict):
     replies: dict[str, str | list[ScriptedCall]] = Field(default_factory=dict)
     dimensions: int = 8
     max_model_len: int = 2048
+    has_chat_template: bool = True
     revision: str = "fake"
     gpu_memory_utilization: float | None = None  # only the supervisor reads these two
     enable_lora: bool = False

@@ -11,23 +11,21 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import orjson
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.inputs import tokens_input
-from vllm.renderers.hf import ChatTemplateResolutionError
 from vllm.sampling_params import RequestOutputKind
 
-from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
-from stokehold_core.jobs.requests import Conversation, GenerateRequest
+from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.vllm.answer import Answer
 from stokehold_worker.engine.vllm.call import Call, accepted
-from stokehold_worker.engine.vllm.recordings import check_recordings, silence
+from stokehold_worker.engine.vllm.chat import NoChatTemplate, prepare_chat
+from stokehold_worker.engine.vllm.labelling import Labeller
+from stokehold_worker.engine.vllm.recordings import silence
 from stokehold_worker.engine.vllm.sampling import check_sampling, sampling_fields
 from stokehold_worker.engine.vllm.serving import Serving
-from stokehold_worker.engine.vllm.tokens import chat_texts
 from stokehold_worker.engine.vllm.transcription import transcribe
 
 
@@ -35,17 +33,30 @@ class Generator:
     def __init__(self, serving: Serving) -> None:
         self._serving = serving
         self._only_transcribes = "generate" not in serving.tasks
+        self._labeller = Labeller(serving)
 
     async def warm_up(self) -> None:
         prompt = "Hello" if self._serving.tokens.tokenizer else [0]
         input = silence() if self._only_transcribes else prompt
         await self.generate(GenerateRequest.parse(input, {"max_tokens": 2}), Context("warm-up"), None)
 
+    async def has_chat_template(self) -> bool:
+        params = GenerateParams()
+        call = Call(self._serving, params, Context("warm-up"))
+        with suppress(Exception):  # a template that refuses this conversation is one all the same
+            try:
+                await prepare_chat(call, params, [{"role": "user", "content": "Hello"}], reserved=1)
+            except NoChatTemplate:
+                return False
+        return not self._only_transcribes
+
     async def generate(
         self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None
     ) -> Generation:
         if request.params.transcription or self._only_transcribes:
             return await transcribe(self._serving, request, context, on_delta)
+        if request.params.labels:
+            return await self._labeller.choose(request, context, on_delta)
         call = _GenerateCall(self._serving, request, context, on_delta)
         run = call.chat if request.is_chat else call.complete
         try:
@@ -70,8 +81,6 @@ class _GenerateCall(Call):
         self.answer = Answer(request.params, on_delta)
         self._streams = on_delta is not None
         self._is_chat = request.is_chat
-        self._uses_parser = False
-        self._prompt: Any = None
         self._outputs: AsyncGenerator[Any, None] | None = None
         self._failure: BaseException | None = None
 
@@ -99,71 +108,27 @@ class _GenerateCall(Call):
         return truncated
 
     async def chat(self, conversation: Any) -> bool:
-        params, tokens = self.params, self.serving.tokens
-        if tokens.tokenizer is None:
-            raise InvalidRequest("this model has no tokenizer, so it takes no conversation")
-        reserved = params.max_tokens or 1
-        room = tokens.room(reserved)
-        keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
-        messages = await self.serving.access.inline_media(conversation)
-        await check_recordings(self.serving, messages)
-        tokens.check_size(chat_texts(messages, params.tools, params.chat_template_kwargs))
-        try:
-            response = await self._start_chat(messages, keep)
-        except Exception as error:
-            raise await self._in_our_words(error, messages, reserved) from error.__cause__
-        if not self._uses_parser:
+        chat = await prepare_chat(self, self.params, conversation, self.params.max_tokens or 1)
+
+        async def rendered_already(body: Any) -> Any:
+            return chat.rendered
+
+        handler = self.through(self.serving.handlers.openai_serving_chat)
+        handler.render_chat_request = rendered_already
+        parser = handler.parser_cls
+        uses_parser = parser is not None and bool(chat.body.tools or parser.reasoning_parser_cls)
+        chat.body.stream = self._streams or not uses_parser
+        response = await handler.create_chat_completion(chat.body)
+        self._raise_engine_failure()
+        accepted(response)
+        if not uses_parser:
             await self._read_outputs()
         elif self._streams:
             await self._read_chunks(response)
         else:
             for choice in response.choices:
                 self.answer.add_parsed(choice.model_dump(exclude={"logprobs"}))
-        if keep is None or len(self._prompt.get("prompt_token_ids", ())) < keep:
-            return False
-        length = await self._uncut_length()
-        return length is None or length > keep
-
-    async def _start_chat(
-        self, messages: Conversation, keep: int | None, *, only_prepare: bool = False
-    ) -> Any:
-        handler = self.through(self.serving.handlers.openai_serving_chat)
-        fields = sampling_fields(self.params, chat=True) | {"truncate_prompt_tokens": keep}
-        body = self.body(ChatCompletionRequest, fields | {"messages": messages})
-        parser = handler.parser_cls
-        self._uses_parser = parser is not None and bool(body.tools or parser.reasoning_parser_cls)
-        body.stream = self._streams or not self._uses_parser or only_prepare
-        async with self.tokenizer_slot():
-            response = await handler.create_chat_completion(body)
-        self._raise_engine_failure()
-        return accepted(response)
-
-    async def _in_our_words(self, error: Exception, messages: Conversation, reserved: int) -> Exception:
-        table = f"[models.{self.serving.model.name}.engine]"
-        if "--tool-call-parser" in str(error):
-            return InvalidRequest(
-                f"this model has no parser for tool calls: set tool_call_parser, "
-                f"and enable_auto_tool_choice = true, in {table}"
-            )
-        if isinstance(error, ChatTemplateResolutionError):
-            return InvalidRequest(
-                f"this model has no chat template: send a prompt, or set chat_template in {table}"
-            )
-        tokens = self.serving.tokens
-        # vLLM stops counting at the limit, and the user needs to know how much to cut.
-        if getattr(error, "parameter", None) in ("input_tokens", "input_text"):
-            with suppress(Exception):
-                await self._start_chat(messages, tokens.room(reserved), only_prepare=True)
-                if length := await self._uncut_length():
-                    return tokens.too_long(f"{length} tokens", reserved)
-        return error
-
-    async def _uncut_length(self) -> int | None:
-        text, tokens = self._prompt.get("prompt"), self.serving.tokens
-        special = bool(self.params.add_special_tokens)
-        return (
-            await tokens.run(self.context.priority, len(text), tokens.count, text, special) if text else None
-        )
+        return chat.truncated
 
     def generate(self, prompt: Any, sampling: Any, request_id: object = None, **options: Any) -> Any:
         """What a handler calls, in place of the engine's own. Nothing runs until the outputs are read."""
@@ -177,7 +142,6 @@ class _GenerateCall(Call):
         sampling.output_kind = RequestOutputKind.DELTA if self._streams else RequestOutputKind.FINAL_ONLY
         if not self._is_chat and sampling.structured_outputs:
             options["reasoning_ended"] = True  # or a reasoning model's constraint waits for a "</think>"
-        self._prompt = prompt
         self._outputs = self.serving.llm.generate(prompt, sampling, self.context.id, **self.options(options))
         return self._recording(self._outputs)
 

@@ -12,8 +12,9 @@ from stokehold_worker.engine.vllm.serving import Serving
 
 # Parameters that do not go into vLLM's request model as they are.
 _OURS = frozenset({
-    "cache_salt", "echo", "exclude_input_in_output", "extra", "logprobs", "lora", "return_prompt_text",
-    "return_token_ids", "return_tokens_as_token_ids", "stop", "stream", "top_logprobs",
+    "cache_salt", "echo", "exclude_input_in_output", "extra", "labels", "logprobs", "lora",
+    "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids", "stop", "stream",
+    "top_logprobs", "truncate_prompt_tokens", "truncation_side",
 })  # fmt: skip
 
 # vLLM's newer GPU model runner has tables of these sizes, and a request that overflows one ends the engine.

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -45,7 +46,7 @@ class Tokens:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     def fit(self, prompt: Prompt, params: Params, reserved: int = 0) -> Fitted:
-        """Truncates as vLLM does. `reserved` is the room to leave for an answer."""
+        """`reserved` is the room to leave for an answer."""
         keep = self.room(reserved) if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         left = (params.truncation_side or getattr(self.tokenizer, "truncation_side", None)) == "left"
         ids, truncated = (
@@ -75,20 +76,29 @@ class Tokens:
             text = text.lower()
         special = params.add_special_tokens is not False
         ids = self._ids(text, special)
-        if keep is not None and len(ids) > keep and params.truncation_side is None:
-            # The tokenizer's own truncation keeps the special tokens at both ends.
-            ids, cut = self._ids(text, special, keep), True
+        if keep is not None and len(ids) > keep:
+            opening, closing = self._special_counts if special else (0, 0)  # they stay, whichever side is cut
+            end, room = len(ids) - closing, max(0, keep - opening - closing)
+            kept = ids[end - room : end] if left else ids[opening : opening + room]
+            ids, cut = ids[:opening] + kept + ids[end:], True
         return Fitted(ids, cut)
 
-    def _ids(self, text: str, special: bool, most: int = 2**31) -> list[int]:
+    @cached_property
+    def _special_counts(self) -> tuple[int, int]:
+        """How many tokens the tokenizer puts before a text, and how many after it."""
+        bare, whole = self._ids("a", special=False), self._ids("a", special=True)
+        opening = whole.index(bare[0])
+        return opening, len(whole) - opening - len(bare)
+
+    def _ids(self, text: str, special: bool) -> list[int]:
         # With no length at all, the tokenizer logs a false alarm about a long text.
         ids: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=special, truncation=True, max_length=most
+            text, add_special_tokens=special, truncation=True, max_length=2**31
         )
         return ids
 
-    def count(self, text: str, special: bool) -> int:
-        return len(self._ids(text[: self._most_characters], special))
+    def plain_ids(self, text: str) -> list[int]:
+        return self._ids(text, special=False)
 
     def check_size(self, texts: Iterable[str]) -> None:
         """For text that vLLM tokenises. It does that whole, on one thread, however little is kept."""
@@ -106,11 +116,7 @@ class Tokens:
         return self.limit - reserved
 
     def too_long(self, size: str, reserved: int = 0) -> InvalidRequest:
-        answer = f" less {reserved} for the answer" if reserved else ""
-        return InvalidRequest(
-            f"the input has {size}, over the model's limit of {self.limit} tokens{answer}; "
-            "shorten it or set truncate_prompt_tokens"
-        )
+        return too_long(size, self.limit, reserved)
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         # vLLM trusts some of these, and an index out of range on the GPU ends the engine.
@@ -123,6 +129,14 @@ class Tokens:
         if len(ids) > self._most_characters:
             raise InvalidRequest(f"tokens has {len(ids)} items, over the limit of {self._most_characters}")
         self.check_ids(ids, "tokens")
+
+
+def too_long(size: str, limit: int, reserved: int = 0) -> InvalidRequest:
+    answer = f" less {reserved} for the answer" if reserved else ""
+    return InvalidRequest(
+        f"the input has {size}, over the model's limit of {limit} tokens{answer}; "
+        "shorten it or set truncate_prompt_tokens"
+    )
 
 
 def chat_texts(messages: Conversation, *options: Any) -> Iterator[str]:
