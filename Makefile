@@ -7,9 +7,9 @@ INSTALLED := .venv/.installed
 JOBS ?= 4
 # Tests start hundreds of processes, which must not compile the source anew or spin idle threads.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra \
-	--numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
+	--numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder --ignore tests/gpu
 
-.PHONY: install check-driver demo test test-all test-fake test-vllm lint format
+.PHONY: install check-driver demo test test-all test-fake test-vllm test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -36,6 +36,10 @@ test-fake: $(INSTALLED)
 
 test-vllm: $(INSTALLED)
 	$(PYTEST) -m "not slow and vllm" $(ARGS)
+
+# On a machine with a GPU. The other targets leave these tests out.
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -q -ra -s tests/gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -67,6 +67,7 @@ class ModelSettings(Strict):
     loras: dict[str, str] = Field(default_factory=dict)  # adapter name: its id or folder
     imports: list[str] = Field(default_factory=list)  # modules that connect to Celery's signals
     packed: bool = True  # embed on the packed path where the model allows it
+    fast_decode: bool = True  # generate in bursts, and read shared prefixes once, where the model allows it
 
     gpus: list[GpuName] | None = None  # None takes free ones, [] the CPU
     replicas: Replicas = 1

@@ -22,6 +22,7 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.vllm import (
     arguments,
+    decode,
     environment,
     packed,
     pending_calls,
@@ -65,6 +66,8 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
     if config.runner_type == "pooling":
         _fill_in_for_pooling(args, model, config)
+    else:
+        decode.fill_in(args, model, config)
     if args.enforce_eager and current_platform.is_cpu():
         environment.without_compiler()
     if args.enable_lora and current_platform.is_cpu():
@@ -85,6 +88,7 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
         if tasks == ("transcription",) and (hint := missing("audio")):
             raise StartFailure(hint, fatal=True)
         _limit_to_positions(llm.model_config)
+        await decode.attach(llm, model)
         handlers = State()
         await versions.init_app_state(llm, handlers, args, tasks)
         yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation)

@@ -1,0 +1,73 @@
+"""Decoding faster inside vLLM's own runner, in two ways.
+
+bursts: several steps for each pass of the scheduler    scheduler, pace ──▶ bursts ──▶ stop_strings
+sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ merge
+"""
+
+import logging
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+
+from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.engine.speedups import speedups
+from stokehold_worker.engine.vllm.decode import check, stop_strings
+from stokehold_worker.engine.vllm.decode.coverage import why_stock
+
+logger = logging.getLogger(__name__)
+
+_SPEEDUP = "fast decoding"
+_WORKER, _SCHEDULER = f"{__name__}.worker.DecodeWorker", f"{__name__}.scheduler.scheduler"
+_WAYS = {"bursts": "takes several decode steps a pass", "sharing": "attends to a shared prefix once"}
+
+_LARGEST_STOCK_GRAPH = 512
+_GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 32)]
+_SMALL_MODEL_WIDTH = 2048
+
+
+def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
+    """Sets the engine arguments that fast decoding needs, where it applies. `config` is a `ModelConfig`."""
+    batch_tokens, batch = (
+        sizes[UsageContext.OPENAI_API_SERVER] for sizes in EngineArgs.get_batch_defaults(1)
+    )
+    batch = arguments.max_num_seqs or batch
+    reason = why_stock(arguments, config) if model.fast_decode else "fast_decode is off"
+    if not reason and (batch < check.SEQUENCES or config.max_model_len < check.TOKENS):
+        reason = "its batch or its context is too small to gain"
+    if reason or not speedups.begin(_SPEEDUP):
+        logger.info("%s decodes as stock vLLM does, as %s", model.name, reason or "a faster start failed")
+        return
+    arguments.worker_cls, arguments.scheduler_cls = _WORKER, _SCHEDULER
+    # Prompts now enter once for several steps. A small model reads twice as many with no long wait.
+    if arguments.max_num_batched_tokens is None and config.get_hidden_size() <= _SMALL_MODEL_WIDTH:
+        arguments.max_num_batched_tokens = 2 * batch_tokens
+    if batch > _LARGEST_STOCK_GRAPH and not _sizes_its_own_graphs(arguments):
+        arguments.cudagraph_capture_sizes = [size for size in _GRAPH_SIZES if size < batch + 32]
+
+
+def _sizes_its_own_graphs(arguments: Any) -> bool:
+    places = (arguments, arguments.compilation_config)
+    return any(place.cudagraph_capture_sizes or place.max_cudagraph_capture_size for place in places)
+
+
+async def attach(llm: Any, model: ModelSettings) -> None:
+    """Checks a started engine. If it fails here, the next start goes without fast decoding."""
+    if llm.vllm_config.parallel_config.worker_cls != _WORKER:
+        return
+    [obstacles] = await llm.collective_rpc("decode_obstacles")
+    if not obstacles["bursts"]:
+        speedups.begin(_SPEEDUP)
+        stop_strings.check_after_each_token(llm.output_processor)
+        try:
+            difference = await check.find_difference(llm)
+        except Exception as error:
+            raise StartFailure(f"{_SPEEDUP} failed its check: {error!r}", fatal=False) from error
+        if difference:
+            raise StartFailure(f"{_SPEEDUP} differs from stock vLLM: {difference}", fatal=False)
+    for way, deed in _WAYS.items():
+        if obstacles[way]:
+            logger.info("%s never %s, as %s", model.name, deed, obstacles[way])
+        else:
+            logger.info("%s %s", model.name, deed)

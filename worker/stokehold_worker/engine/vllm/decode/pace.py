@@ -1,0 +1,38 @@
+"""How many steps a burst takes. More save Python, but waste steps after a stop and keep others waiting."""
+
+import math
+import time
+
+FEWEST_RIDERS = 16  # with fewer, Python is not the limit
+
+_MOST_STEPS = 24
+_BULK_SECONDS = 0.12  # of the GPU, for a burst that nobody waits for
+_INTERACTIVE_SECONDS = 0.02
+_QUIET_SECONDS = 10  # after an interactive request, the next may well come within this time
+_MOST_ENDING = 0.08  # the share of riders that may end in one burst
+_NEWEST_WEIGHT = 0.25  # in the running means
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._step_seconds = _INTERACTIVE_SECONDS / 2  # until a burst has been timed
+        self._ends_per_token = 0.0
+        self._interactive = 0
+        self._quiet_from = -math.inf
+
+    def steps(self) -> int:
+        is_quiet = not self._interactive and time.monotonic() >= self._quiet_from
+        in_time = (_BULK_SECONDS if is_quiet else _INTERACTIVE_SECONDS) / self._step_seconds
+        before_many_end = _MOST_ENDING / self._ends_per_token if self._ends_per_token else math.inf
+        return max(1, int(min(_MOST_STEPS, in_time, before_many_end)))
+
+    def record(self, steps: int, gpu_seconds: float, riders: int, ended: int) -> None:
+        self._step_seconds += _NEWEST_WEIGHT * (gpu_seconds / steps - self._step_seconds)
+        self._ends_per_token += _NEWEST_WEIGHT * (ended / (riders * steps) - self._ends_per_token)
+
+    def interactive_began(self) -> None:
+        self._interactive += 1
+
+    def interactive_ended(self) -> None:
+        self._interactive -= 1
+        self._quiet_from = time.monotonic() + _QUIET_SECONDS
