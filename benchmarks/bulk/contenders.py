@@ -11,25 +11,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.support.chat_requests import Work
-from benchmarks.support.common import running_fleet
+from benchmarks.support.common import running_fleet, wait_until_warm
 from stokehold import Client
 
 NAME = "model"
 
 
-class Span(NamedTuple):
-    """By `time.monotonic`, which all processes share."""
-
-    began: float
-    ended: float
-
-    @property
-    def seconds(self) -> float:
-        return self.ended - self.began
+class Done(NamedTuple):
+    seconds: float
+    prompt_tokens: int
+    answer_tokens: int
 
 
 def write_work(work: Work, source: Path) -> Path:
-    params = [{"max_tokens": length, "ignore_eos": True} for _, length in work]
+    """The lengths hold with the parameters of `ending_at_a_stop`."""
+    params = [{"min_tokens": length - 1} for _, length in work]
     pq.write_table(pa.table({"prompt": [prompt for prompt, _ in work], "sampling_params": params}), source)
     return source
 
@@ -37,8 +33,7 @@ def write_work(work: Work, source: Path) -> Path:
 class Bare:
     """`LLM.generate`, given all rows at once, in the file's order."""
 
-    def __init__(self, model: str, engine: dict[str, Any], environment: dict[str, str] | None = None) -> None:
-        os.environ.update(environment or {})
+    def __init__(self, model: str, engine: dict[str, Any]) -> None:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from vllm import LLM
 
@@ -48,19 +43,19 @@ class Bare:
     def describe(self) -> dict[str, Any]:
         return {"compiled": bool(self._llm.llm_engine.vllm_config.compilation_config.mode)}
 
-    def run(self, source: Path) -> Span:
+    def run(self, source: Path, params: dict[str, Any]) -> Done:
         from vllm import SamplingParams
 
         began = time.monotonic()
         rows = pq.read_table(source).to_pydict()
-        params = [SamplingParams(**own) for own in rows["sampling_params"]]
-        answers = [output.outputs[0] for output in self._llm.generate(rows["prompt"], params, use_tqdm=False)]
+        sampling = [SamplingParams(**params, **own) for own in rows["sampling_params"]]
+        outputs = self._llm.generate(rows["prompt"], sampling, use_tqdm=False)
+        answers = [answer for output in outputs for answer in output.outputs]
         tokens = [len(answer.token_ids) for answer in answers]
         table = pa.table({"text": [answer.text for answer in answers], "completion_tokens": tokens})
-        pq.write_table(table, source.with_name("answers.parquet"))
-        span = Span(began, time.monotonic())
-        assert sum(tokens) == _tokens_asked(source), "an answer was cut short"
-        return span
+        pq.write_table(table, source.with_suffix(".answers"))
+        seconds = time.monotonic() - began
+        return Done(seconds, sum(len(output.prompt_token_ids) for output in outputs), sum(tokens))
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
@@ -71,25 +66,22 @@ class Fleet:
 
     def __init__(self, table: dict[str, Any]) -> None:
         self._running = ExitStack()
-        self._url = self._running.enter_context(running_fleet({NAME: table})).redis_url
-        self._client = self._running.enter_context(Client(self._url))
+        self._supervisor = self._running.enter_context(running_fleet({NAME: table}, wait=False))
+        wait_until_warm(self._supervisor)
+        self._client = self._running.enter_context(Client(self.redis_url()))
 
     def redis_url(self) -> str:
-        return self._url
+        return self._supervisor.redis_url
 
-    def run(self, source: Path) -> Span:
-        began = time.monotonic()
-        summary = self._client.run(
-            source, source.with_name("answers"), model=NAME, task="generate", overwrite=True
-        )
-        span = Span(began, time.monotonic())
-        assert summary.completion_tokens == _tokens_asked(source), summary
-        return span
+    def log(self) -> str:
+        return self._supervisor.log()
+
+    def run(self, source: Path, params: dict[str, Any]) -> Done:
+        began, output = time.monotonic(), source.with_name("answers")
+        options = {"task": "generate", "chat": False, "params": params, "overwrite": True}
+        summary = self._client.run(source, output, model=NAME, **options)
+        assert not summary.failed, summary
+        return Done(time.monotonic() - began, summary.prompt_tokens, summary.completion_tokens)
 
     def close(self) -> None:
         self._running.close()
-
-
-def _tokens_asked(source: Path) -> int:
-    params = pq.read_table(source, columns=["sampling_params"])["sampling_params"].to_pylist()
-    return sum(own["max_tokens"] for own in params)

@@ -1,7 +1,7 @@
 """Generation from file to file: `client.run` against `LLM.generate`, and the wait of interactive jobs.
 
 Both engines are on the GPU at once, so `--engine` must give each its share: set `kv_cache_memory_bytes`, and
-a `gpu_memory_utilization` under a half. For each case it prints a timeline of both engines' steps.
+a `gpu_memory_utilization` under a half.
 """
 
 import argparse
@@ -11,23 +11,27 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.bulk.comparison import OURS, Comparison, add_arguments
+from benchmarks.bulk.comparison import CASES, LONGEST, OURS, Comparison
 from benchmarks.bulk.contenders import NAME, write_work
-from benchmarks.support.chat_requests import chat_work
+from benchmarks.support.chat_requests import chat_work, ending_at_a_stop
 from benchmarks.support.common import Report
 from stokehold import AsyncClient
 from stokehold_core.store import Store
 
 _PROBE_SECONDS = 8
+_SETTLING_SECONDS = 4  # at first the engine only reads prompts, and no answer ends
 
 
-def interactive_waits(redis_url: str, backlog: Path, prompts: list[str], rate: float) -> dict[str, float]:
-    """Jobs arrive at a steady rate, from the moment that a bulk run fills the fleet and has tasks waiting."""
+def interactive_waits(
+    redis_url: str, backlog: Path, params: dict[str, Any], prompts: list[str], rate: float
+) -> dict[str, float]:
+    """Jobs arrive at a steady rate, while a bulk run fills the fleet and has tasks waiting."""
 
-    async def probe(client: AsyncClient, prompt: str, delay: float) -> tuple[float, float]:
+    async def ask(client: AsyncClient, prompt: str, delay: float) -> tuple[float, float]:
         await asyncio.sleep(delay)
         started, first_token = time.perf_counter(), 0.0
         job = await client.generate(NAME, prompt, max_tokens=2, ignore_eos=True, stream=True)
@@ -37,13 +41,15 @@ def interactive_waits(redis_url: str, backlog: Path, prompts: list[str], rate: f
 
     async def measure() -> dict[str, float]:
         async with AsyncClient(redis_url) as client, Store(redis_url) as store:
-            run = client.run(backlog, backlog.with_suffix(""), model=NAME, task="generate")
+            options = {"task": "generate", "chat": False, "params": params, "overwrite": True}
+            run = client.run(backlog, backlog.with_suffix(""), model=NAME, **options)
             bulk = asyncio.create_task(run)
             while not bulk.done() and not (
                 (status := (await store.survey(NAME))[0]).running and status.waiting
             ):
                 await asyncio.sleep(0.1)
-            probes = (probe(client, prompt, number / rate) for number, prompt in enumerate(prompts))
+            await asyncio.sleep(_SETTLING_SECONDS)
+            probes = (ask(client, prompt, number / rate) for number, prompt in enumerate(prompts))
             waits, first_tokens = np.transpose(await asyncio.gather(*probes)) * 1e3
             [status] = await store.survey(NAME)
             bulk.cancel()
@@ -59,31 +65,43 @@ def interactive_waits(redis_url: str, backlog: Path, prompts: list[str], rate: f
     return asyncio.run(measure())
 
 
+def _case(given: str) -> tuple[str, int]:
+    name, _, rows = given.partition(":")
+    if name not in CASES or not rows.isdigit():
+        raise argparse.ArgumentTypeError(f"give NAME:ROWS, with a name from {', '.join(CASES)}")
+    return name, int(rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", required=True, help="a model id or folder")
+    add("--cases", nargs="*", type=_case, default=[("unshared", 1500)], help=f"NAME:ROWS; {', '.join(CASES)}")
     add("--engine", type=json.loads, default={}, help="engine arguments for both, as JSON")
-    add("--fleet-engine", type=json.loads, default={}, help="more of them for the fleet alone")
+    add("--table", type=json.loads, default={}, help="more settings of the fleet's model, as JSON")
+    add("--rounds", type=int, default=3)
     add("--probe-rate", type=float, default=20, help="interactive jobs a second; 0 for none")
-    add_arguments(parser)
+    add("--probe-backlog", type=int, default=8000, help="rows of the run that they meet")
+    add("--output", type=Path, help="a JSON file for the figures")
     args = parser.parse_args()
     report = Report(args.output)
     with tempfile.TemporaryDirectory() as scratch:
-        comparison = Comparison(args.model, args, Path(scratch))
-        with comparison.loaded(args.engine, {"engine": args.fleet_engine}):
-            comparison.measure(report)
+        comparison = Comparison(args.model, Path(scratch))
+        with comparison.loaded(args.engine, args.table):
+            for name, rows in args.cases:
+                comparison.measure(report, name, rows, args.rounds)
             if args.probe_rate:
-                work = chat_work(args.model, 4 * args.rows, 105, args.longest)
-                probes = chat_work(args.model, int(_PROBE_SECONDS * args.probe_rate), 106, longest=32)
-                waits = interactive_waits(
-                    comparison.remotes[OURS].send("redis_url").wait(60),
-                    write_work(work, Path(scratch, "backlog.parquet")),
-                    [prompt for prompt, _ in probes],
-                    args.probe_rate,
-                )
+                redis_url = comparison.remotes[OURS].send("redis_url").wait(60)
+                waits = probe(redis_url, args.model, Path(scratch), args.probe_backlog, args.probe_rate)
                 for name, value in waits.items():
                     report.add(name, value)
+
+
+def probe(redis_url: str, model: str, folder: Path, rows: int, rate: float) -> dict[str, float]:
+    seed = time.time_ns()  # so that no cache has seen these prompts
+    backlog = write_work(chat_work(model, rows, seed, LONGEST), folder / "backlog.parquet")
+    prompts = [prompt for prompt, _ in chat_work(model, int(_PROBE_SECONDS * rate), seed + 1, longest=32)]
+    return interactive_waits(redis_url, backlog, ending_at_a_stop(model, LONGEST), prompts, rate)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.bulk.contenders import NAME, Bare, Fleet, write_work
 from benchmarks.embedding.rounds import Contender, Run, Timer
 from benchmarks.embedding.watch import Watch, first_gpu
-from benchmarks.support.chat_requests import chat_work
+from benchmarks.support.chat_requests import chat_work, ending_at_a_stop
 from benchmarks.support.common import Report, chat_lengths
 from benchmarks.support.remote import Remote
 from stokehold.local import survey
@@ -67,10 +67,12 @@ class Generating(Timer):
         work = chat_work(self.model, 1 + int(documents / usual_answer), self.seed, self.longest)
         source = write_work(work, self.folder / "prompts.parquet")
         watch = Watch([remote], first_gpu(), None)
-        seconds = remote.send("run", source).wait(_TIMEOUT, watch.sample).seconds
-        print(f"{len(work)} rows took {seconds:.2f} s", flush=True)
-        figures = {"rows": len(work), **watch.figures(seconds)}
-        return Run(sum(answer for _, answer in work), seconds, np.empty(0, np.float32), figures)
+        params = ending_at_a_stop(self.model, self.longest)
+        done = remote.send("run", source, params).wait(_TIMEOUT, watch.sample)
+        print(f"{len(work)} rows took {done.seconds:.2f} s", flush=True)
+        assert done.answer_tokens >= sum(answer for _, answer in work), "an answer was cut short"
+        figures = {"rows": len(work), **watch.figures(done.seconds)}
+        return Run(done.answer_tokens, done.seconds, np.empty(0, np.float32), figures)
 
 
 def measure(
