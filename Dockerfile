@@ -12,7 +12,7 @@ ENV STOKEHOLD_DATA_DIR=/data
 ENTRYPOINT ["stokehold"]
 
 FROM ${VLLM_IMAGE} AS worker
-RUN --mount=target=/src python3 -m pip install --no-cache-dir "/src[worker,audio]"
+RUN --mount=target=/src python3 -m pip install --no-cache-dir "/src[sentence-transformers,audio]"
 # Weights and compiled graphs outlive the container when /weights is a volume.
 ENV HF_HOME=/weights/huggingface VLLM_CACHE_ROOT=/weights/vllm \
     TORCHINDUCTOR_CACHE_DIR=/weights/inductor TRITON_CACHE_DIR=/weights/triton \

@@ -13,5 +13,5 @@ configMapGenerator:
   - name: stokehold-fleet # its name gets a hash, so a change to the file rolls the pods
     files: [fleet.toml]
 images: # where you pushed the Dockerfile's two targets
-  - {name: stokehold-app, newName: registry.example.com/stokehold-app, newTag: 0.1.0}
-  - {name: stokehold-worker, newName: registry.example.com/stokehold-worker, newTag: 0.1.0}
+  - {name: stokehold-app, newName: registry.example.com/stokehold-app, newTag: 0.2.0}
+  - {name: stokehold-worker, newName: registry.example.com/stokehold-worker, newTag: 0.2.0}
