@@ -1,11 +1,12 @@
-"""How `stokehold apply` finds the running supervisors and gateways, and asks them to read their files."""
+"""How `stokehold apply` finds the running supervisors and gateways, and what they keep while they change."""
 
 from contextlib import suppress
 from typing import Literal
 
 from pydantic import Field, ValidationError
+from redis import OutOfMemoryError
 
-from stokehold_core.connection import translating
+from stokehold_core.connection import text, translating
 from stokehold_core.jobs.results import Record
 from stokehold_core.store.keys import key
 from stokehold_core.store.reports import WORKER_SILENCE_SECONDS
@@ -78,3 +79,14 @@ class Processes:
         """Refuse its new jobs. Returns how many wait or run, and how many more are not yet due."""
         left, delayed = await self._run("close", model)
         return left, delayed
+
+    @translating
+    async def is_drained(self, model: str, worker: str) -> bool:
+        return bool(await self._redis.hexists(key("model", model), f"drained:{worker}"))
+
+    @translating
+    async def keep_commit(self, branch: str, commit: str, *, replacing: bool) -> str:
+        """Returns the fleet's commit of that branch, which is this one if it had none."""
+        with suppress(OutOfMemoryError):  # workers must still start, since they are what empties Redis
+            await self._redis.set(key("commit", branch), commit, nx=not replacing)
+        return text(await self._redis.get(key("commit", branch)) or commit)

@@ -22,6 +22,7 @@ from stokehold_core.logs import configure_logging
 from stokehold_worker.celery.app import Worker
 from stokehold_worker.engine import start_engine
 from stokehold_worker.engine.interface import Engine, StartFailure
+from stokehold_worker.engine.speedups import speedups
 from stokehold_worker.supervisor.protocol import (
     CLOSE_SECONDS,
     REPORT_SECONDS,
@@ -48,6 +49,8 @@ class Child:
         configure_logging(worker=assignment.name)
         _in_thread(self._loop.run_forever)
         _in_thread(self._send_heartbeats)
+        speedups.withheld = assignment.withheld
+        speedups.on_begin = lambda name: self._send_report(speedup=name)
         try:
             for module in assignment.model.imports:
                 importlib.import_module(module)

@@ -2,6 +2,7 @@
 
 from stokehold_core.store import Store
 from stokehold_worker.supervisor.changes import Changes
+from stokehold_worker.supervisor.commits import Commits
 from stokehold_worker.supervisor.loading import Loading
 
 REDIS_PATIENCE_SECONDS = 2
@@ -14,3 +15,4 @@ class Context:
         self.redis_answers = False
         self.stopping = False
         self.loading = Loading(self.changes)
+        self.commits = Commits(store)

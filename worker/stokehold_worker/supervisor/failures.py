@@ -6,6 +6,7 @@ import time
 
 from stokehold_core.jobs.status import Death
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.vllm.failures import is_from_outside
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +21,35 @@ class Failures:
         self.is_final = False  # no retry can cure it
         self.at_start: str | None = None  # the cause of the latest failed start
         self.last_death: Death | None = None
+        self.withheld: dict[
+            str, str
+        ] = {}  # each speed-up that it starts without, and the failure that it met
         self._worker, self._count = worker, 0
         self._log = logging.LoggerAdapter(logger, {"worker": worker})
 
-    def did_not_start(self, model: ModelSettings, cause: str, *, fatal: bool) -> float:
+    def did_not_start(
+        self, model: ModelSettings, cause: str, *, fatal: bool, speedup: str | None = None
+    ) -> float:
+        """`speedup` is the last that this start had begun."""
         self.at_start, self.is_final = cause, fatal
         self.last_death = Death(worker=self._worker, time=time.time(), cause=cause, at_start=True)
         if fatal:
             self._log.error("%s cannot start: %s", model.name, cause)
             return 0
+        if not is_from_outside(cause):
+            # A start that fails with no speed-up left to blame clears those that were blamed before.
+            self.withheld = self.withheld | {speedup: cause} if speedup else {}
         self._count += 1
         pause = backoff(self._count, model.retry_seconds)
         self._log.warning("%s did not start: %s; it may try again in %.1f s", model.name, cause, pause)
         return pause
+
+    @property
+    def handicap(self) -> str | None:
+        reasons = [
+            f"without {name}, with which a start failed ({cause})" for name, cause in self.withheld.items()
+        ]
+        return f"it runs {', and '.join(reasons)}" if reasons else None
 
     def died(self, model: ModelSettings, cause: str, *, ran_seconds: float) -> float:
         self.last_death = Death(worker=self._worker, time=time.time(), cause=cause)

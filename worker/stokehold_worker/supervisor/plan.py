@@ -10,6 +10,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.vllm.source import fingerprint
+from stokehold_worker.supervisor.commits import branch_of, newest_commits
 from stokehold_worker.supervisor.gpus import Gpu
 from stokehold_worker.supervisor.memory import MEMORY
 from stokehold_worker.supervisor.placement import Placement, place
@@ -29,6 +30,9 @@ class Layout:
 
     fleet: Fleet
     placements: list[Placement]
+    commits: dict[str, str] = field(
+        default_factory=dict
+    )  # by branch; the first layout's come as models start
 
     @property
     def names(self) -> list[str]:
@@ -44,9 +48,11 @@ def lay_out(fleet: Fleet, only: Sequence[str], gpus: Sequence[Gpu], earlier: Lay
         held.setdefault(placement.model.name, []).extend(placement.gpus)
     models = [model for model in fleet.models.values() if not only or model.name in only]
     adapters = {model.name: _adapters(model) for model in models}
-    return Layout(
-        fleet, [replace(p, adapters=adapters[p.model.name]) for p in place(models, gpus, held=held)]
-    )
+    placements = [replace(p, adapters=adapters[p.model.name]) for p in place(models, gpus, held=held)]
+    if not earlier:
+        return Layout(fleet, placements)
+    kept = {branch: earlier.commits[branch] for branch in map(branch_of, models) if branch in earlier.commits}
+    return Layout(fleet, placements, kept | newest_commits(models))
 
 
 def _adapters(model: ModelSettings) -> tuple[tuple[str, str, str], ...]:
@@ -91,7 +97,9 @@ def make_plan(replicas: Sequence[Replica], layout: Layout) -> Plan:
     on_same_gpus = Counter((placement.model.name, placement.gpus) for placement in layout.placements)
     for placement in layout.placements:
         siblings = on_same_gpus[placement.model.name, placement.gpus]
-        if kept := next((r for r in plan.stop if _can_stay(r.in_use, placement, siblings)), None):
+        commit = layout.commits.get(branch_of(placement.model))
+        on_its_commit = (r for r in plan.stop if not commit or r.commit in (None, commit))
+        if kept := next((r for r in on_its_commit if _can_stay(r.in_use, placement, siblings)), None):
             plan.stop.remove(kept)
             plan.keep[kept] = placement
         else:

@@ -23,11 +23,13 @@ class Assignment(BaseModel):
     redis_url: str
     model: ModelSettings
     paused: bool
+    withheld: list[str]  # the speed-ups to start without
 
 
 class Report(BaseModel):
     """The child's whole state, sent on every change and as a heartbeat."""
 
+    speedup: str | None = None  # the last that its start has begun
     engine: EngineInfo | None = None  # once it is warm
     connected: bool = False  # the worker has reached Redis
     stuck_seconds: float = 0  # since the worker's thread last ran

@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from stokehold_core.jobs.errors import StokeholdError, StoreError, Unavailable
-from stokehold_core.services.reloading import Change
+from stokehold_core.services.reloading import Change, Reloader
 from stokehold_core.services.upkeep import register
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
-from stokehold_core.store.processes import Processes, ProcessStatus
+from stokehold_core.store.pausing import set_paused
+from stokehold_core.store.processes import Processes
 from stokehold_worker.supervisor.plan import Layout
 from stokehold_worker.supervisor.replica import Replica
 
@@ -27,11 +28,12 @@ class Registrar:
         layout: Layout,
         store: Store,
         replicas: list[Replica],
-        other_processes: Callable[[], Awaitable[list[ProcessStatus]]],
+        reloader: Reloader,
+        report: Callable[[], Awaitable[None]],
     ) -> None:
         self.fleet = layout.fleet  # upkeep keeps this one registered
         self.layout = layout  # where the supervisor is, or is heading
-        self._store, self._replicas, self._other_processes = store, replicas, other_processes
+        self._store, self._replicas, self._reloader, self._report = store, replicas, reloader, report
         self._removed: set[str] = set()
 
     async def prepare(self, layout: Layout) -> None:
@@ -54,7 +56,7 @@ class Registrar:
     async def wait_for_last_jobs(self, name: str, change: Change, gives_up: Callable[[], bool]) -> None:
         """The last supervisor of a removed model refuses its new jobs, and answers those that it has."""
         await self.commit()
-        told = False
+        told: str | None = None
         while not gives_up() and any(r.model.name == name and not r.failed for r in self._replicas):
             with suppress(Unavailable):
                 if await self._is_served_elsewhere(name):
@@ -62,10 +64,30 @@ class Registrar:
                 left, _ = await Processes(self._store).close_model(name)
                 if not left:
                     return
-                if not told:
-                    change.note(f"{name} takes no new jobs, and has {left} to answer before it stops")
-                    told = True
+                if (hold := await self._hold_on(name)) != told:
+                    change.note(f"{name} takes no new jobs, and has {left} to answer before it stops{hold}")
+                    told = hold
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _hold_on(self, name: str) -> str:
+        """The end of a sentence, if something keeps a model's jobs from running."""
+        for model in await self._store.survey(name):
+            if model.paused:
+                return f", but it is paused: `stokehold resume {name}`, or cancel them"
+            if model.workers and all(worker.state == "paused" for worker in model.workers):
+                return ", but all its workers are drained or paused: resume one, or cancel them"
+        return ""
+
+    async def is_drained(self, replica: Replica) -> bool:
+        with suppress(Unavailable):
+            return await Processes(self._store).is_drained(replica.model.name, replica.name)
+        return False
+
+    async def set_drained(self, replica: Replica, drained: bool) -> None:
+        """Before its first start. Its name may have just been a drained worker's."""
+        await self._report()
+        with suppress(StokeholdError):  # `status` then shows that it is ready
+            await set_paused(self._store, replica.name, drained)
 
     async def forget_removed(self, change: Change) -> None:
         """Once their workers are gone. A job that is left is never cancelled here."""
@@ -89,7 +111,8 @@ class Registrar:
             change.note(f"{name} is removed")
 
     async def _is_served_elsewhere(self, name: str) -> bool:
-        return any(name in other.serves for other in await self._other_processes())
+        await self._report()  # so that workers which have just stopped are not counted
+        return any(name in other.serves for other in await self._reloader.others())
 
     async def _register(self) -> None:
         with suppress(Unavailable, StoreError):  # upkeep repeats it

@@ -7,12 +7,14 @@ import signal
 import time
 from collections.abc import Callable
 
-from stokehold_core.jobs.errors import StoreError, Unavailable
+from stokehold_core.jobs.errors import StokeholdError, StoreError, Unavailable
 from stokehold_core.jobs.status import EngineInfo, WorkerState, WorkerStatus
 from stokehold_core.processes.launcher import free_port
 from stokehold_core.processes.readiness import worker_name
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store.records import Blame
+from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.supervisor.commits import at_commit
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.failures import Failures
 from stokehold_worker.supervisor.placement import Placement
@@ -33,6 +35,7 @@ class Replica:
         self.up = False  # from `start` until its processes are gone
         self.asleep = bool(self.model.idle_seconds)  # it is not this model's turn, or it has no work
         self.engine: EngineInfo | None = None
+        self.commit: str | None = None  # of a model on the hub, from its first start on
         self.cause: str | None = None  # why it is down
         self._started_with, self._context = placement, context
         self._child: WorkerProcess | None = None
@@ -110,7 +113,7 @@ class Replica:
         if self.warm and not self.warm.report.consuming:
             return "paused", "its consumer was cancelled; add it again in Flower, or with add_consumer"
         if self.warm:
-            return "asleep" if self.asleep else "ready", None
+            return "asleep" if self.asleep else "ready", self._failures.handicap
         if self.up or not (self._attempt or self.asleep):
             return "starting", self._progress
         if self._attempt and not self._stop_requested:
@@ -173,6 +176,8 @@ class Replica:
             blame, pause = await self._run_child(paused)
         except OSError as error:
             pause = self._failed_to_start(f"no process could be started: {error}", fatal=False)
+        except (StartFailure, StokeholdError) as error:
+            pause = self._failed_to_start(f"the fleet's commit is not known: {error}", fatal=False)
         finally:
             self.up, self._child = False, None
             self._context.changes.notify()
@@ -184,15 +189,17 @@ class Replica:
     async def _run_child(self, paused: bool) -> tuple[Blame | None, float]:
         """Returns what to blame for its end, and how many seconds to wait before the next start."""
         context, watchdog = self._context, Watchdog(self.model)
+        self.commit = self.commit or await context.commits.of(self.model)
         async with context.loading.turn(self._started_with) as turn:
             if self._stop_requested:
                 return None, 0
-            child = await self._load(turn.model, paused, watchdog)
+            child = await self._load(at_commit(turn.model, self.commit), paused, watchdog)
             turn.found_blocks = child.report.engine.cache_blocks if child.report.engine else None
         if child.report.engine is None:
             if self._stop_requested:
                 return None, 0
-            return None, self._failed_to_start(self._cause_of_end(child), child.report.fatal)
+            report = child.report
+            return None, self._failed_to_start(self._cause_of_end(child), report.fatal, report.speedup)
         since = time.monotonic()
         while not child.ended:
             await context.changes.until(lambda: child.ended, TICK_SECONDS)
@@ -210,7 +217,12 @@ class Replica:
 
     async def _load(self, model: ModelSettings, paused: bool, watchdog: Watchdog) -> WorkerProcess:
         context, began = self._context, time.monotonic()
-        assignment = Assignment(name=self.name, redis_url=context.redis_url, model=model, paused=paused)
+        withheld = list(self._failures.withheld)
+        assignment = Assignment(
+            name=self.name, redis_url=context.redis_url, model=model, paused=paused, withheld=withheld
+        )
+        if withheld:
+            self._log.warning("%s", self._failures.handicap)
         env = self.placement.environment | {"VLLM_PORT": str(free_port())} | self.model.env
         child = self._child = await WorkerProcess.start(assignment, env, context.changes)
         if self._stop_requested:
@@ -242,9 +254,9 @@ class Replica:
         killed = f"its process was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else None
         return child.report.failure or self.cause or killed or f"its process exited with {code}"
 
-    def _failed_to_start(self, cause: str, fatal: bool) -> float:
+    def _failed_to_start(self, cause: str, fatal: bool, speedup: str | None = None) -> float:
         self.cause = cause
-        return self._failures.did_not_start(self.model, cause, fatal=fatal)
+        return self._failures.did_not_start(self.model, cause, fatal=fatal, speedup=speedup)
 
     async def _hand_back_jobs(self, blame: Blame | None) -> None:
         """Requeue them now, so that they need not wait for the lease to lapse."""

@@ -21,6 +21,7 @@ class _Driver(NamedTuple):
 class ReplicaSet:
     def __init__(self, placements: Sequence[Placement], context: Context) -> None:
         self.replicas = [Replica(placement, context, placement.replica) for placement in placements]
+        self.drained_gone: list[Placement] = []  # of drained replicas that a change has yet to replace
         self._context = context
         self._drivers: list[_Driver] = []
 

@@ -34,6 +34,7 @@ class Rollout:
     async def run(self) -> None:
         """Raises StokeholdError at the first replica or adapter that does not load."""
         plan = self._plan
+        self._context.commits.held = self._layout.commits
         await self._registrar.prepare(self._layout)
         given_up = [] if self._going_back else [replica for replica in plan.keep if replica.failed]
         for replica, placement in plan.keep.items():
@@ -106,14 +107,27 @@ class Rollout:
             (r for r in stop if r.model.name == name), key=lambda r: r.placement.gpus == placement.gpus
         )
         replaced = old[sum(other.model.name == name for other in self._plan.start) :]
+        gone = None if replaced else self._drained_predecessor(placement)
+        drained = [await self._registrar.is_drained(replica) for replica in replaced] or [bool(gone)]
         async with self._set.changing(placement, *(replica.placement for replica in replaced)):
             new = self._set.add(placement)
+            await self._registrar.set_drained(new, all(drained))
             if tries_now and (cause := await self._start(new)):
                 if not self._going_back:
                     await self._set.remove(new)
                 self._fail(cause)
+            if all(drained):
+                self._change.note(f"{new.name} is drained, as the worker that it replaces was")
+            if gone:
+                self._set.drained_gone.remove(gone)
             for replica in replaced:
                 await self._remove(replica)
+
+    def _drained_predecessor(self, placement: Placement) -> Placement | None:
+        """One on the same GPUs, or on GPUs that no successor will have."""
+        name = placement.model.name
+        later = {other.gpus for other in self._plan.start if other.model.name == name} - {placement.gpus}
+        return next((p for p in self._set.drained_gone if p.model.name == name and p.gpus not in later), None)
 
     def _in_the_way(self, placement: Placement) -> Replica | None:
         """A replica that must stop before this one can start. Those of its share only have to sleep."""
@@ -152,6 +166,8 @@ class Rollout:
             await self._registrar.wait_for_last_jobs(replica.model.name, self._change, self._gives_up)
             if self._gives_up():
                 self._fail("")
+        if await self._registrar.is_drained(replica):
+            self._set.drained_gone.append(replica.placement)
         replica.retire()  # before the wait for its scheduler, which may itself be waiting for it to load
         async with self._set.changing(replica.placement):
             await self._remove(replica)

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from stokehold_core import connection
@@ -18,8 +18,9 @@ from stokehold_core.services.upkeep import keep_up, register
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.fleet_file import FleetFile
 from stokehold_core.store import Store
-from stokehold_core.store.processes import Kind, ProcessStatus
+from stokehold_core.store.processes import Kind
 from stokehold_core.store.server import check_supported
+from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.gpus import installed_gpus, visible_gpus
 from stokehold_worker.supervisor.plan import Layout, lay_out, make_plan
@@ -80,10 +81,13 @@ class Supervisor:
         self._only, self._context = only, context
         self._gpus = visible_gpus(installed_gpus(), os.environ)
         layout = lay_out(fleet, only, self._gpus)
+        context.commits.held = layout.commits
         self._set = ReplicaSet(layout.placements, context)
         self.replicas = self._set.replicas  # a list that changes in place
         self._reloader = Reloader(self, file, context.store, data_dir)
-        self._registrar = Registrar(layout, context.store, self.replicas, self._other_processes)
+        self._registrar = Registrar(
+            layout, context.store, self.replicas, self._reloader, lambda: self._send(self._statuses())
+        )
         self._is_changing = False
         self._reported: set[str] = set()
 
@@ -110,7 +114,13 @@ class Supervisor:
         return self._registrar.layout.names
 
     async def plan(self, fleet: Fleet) -> list[str]:
-        return make_plan(self.replicas, await self._lay_out(fleet)).steps()
+        layout = await self._lay_out(fleet)
+        moves = [
+            f"move {branch} from commit {was[:12]} to {layout.commits[branch][:12]}"
+            for branch, was in self._context.commits.held.items()
+            if was != layout.commits.get(branch, was)
+        ]
+        return moves + make_plan(self.replicas, layout).steps()
 
     async def change(self, change: Change) -> None:
         earlier, layout = self._registrar.layout, await self._lay_out(change.fleet)
@@ -118,20 +128,21 @@ class Supervisor:
         self._is_changing = True
         try:
             await Rollout(*parts, layout, change).run()
+            await self._context.commits.publish(replacing=True)
         except StokeholdError as error:
             change.note(f"{error}; going back")
             await Rollout(*parts, earlier, change, going_back=True).run()
             raise StokeholdError(f"{error}\nit has gone back to the fleet that it had") from None
         finally:
             self._is_changing = False
+            self._set.drained_gone.clear()
             self._context.changes.notify()
 
     async def _lay_out(self, fleet: Fleet) -> Layout:
+        for placement in self._registrar.layout.placements:  # one that loads on demand may have none yet
+            with suppress(StartFailure, Unavailable):
+                await self._context.commits.of(placement.model)
         return await asyncio.to_thread(lay_out, fleet, self._only, self._gpus, self._registrar.layout)
-
-    async def _other_processes(self) -> list[ProcessStatus]:
-        await self._send(self._statuses())  # so that workers which have just stopped are not counted
-        return await self._reloader.others()
 
     def _all_have_failed(self) -> bool:
         return bool(self.replicas) and not self._is_changing and all(r.failed for r in self.replicas)
@@ -165,6 +176,7 @@ class Supervisor:
             async with asyncio.timeout(REDIS_PATIENCE_SECONDS):
                 if not context.redis_answers:  # so that a worker is never seen before its model
                     await register(context.store, self._registrar.fleet)
+                    await context.commits.publish(replacing=False)  # Redis may have been wiped
                 await context.store.report(workers=statuses, gone=[*gone, *replaced])
             self._reported -= replaced - {replica.name for replica in self.replicas}
             context.redis_answers = True

@@ -82,6 +82,12 @@ def hub_access(model: ModelSettings) -> dict[str, Any]:
     }
 
 
+def hub_repository(name: str) -> str | None:
+    """None for a folder or a bucket's URL. After a colon comes a GGUF variant."""
+    is_elsewhere = os.path.exists(name) or name.startswith(("/", ".", "~")) or "://" in name
+    return None if is_elsewhere else name.partition(":")[0]
+
+
 def _choices(engine: Mapping[str, Any]) -> dict[str, Any]:
     """An argument that names a file or folder counts by what that holds."""
     choices = {name: engine[name] for name in DECIDING_ARGUMENTS if engine.get(name) not in _AS_IF_UNSET}
@@ -96,16 +102,14 @@ def _digest(text: str) -> str:
 
 
 def _locate(name: str, config_name: str, access: Mapping[str, Any]) -> Source:
-    path = Path(name)
-    if path.exists():
-        return Source(fingerprint(path), _read(path / config_name))
-    if path.is_absolute() or name.startswith((".", "~")):
-        raise StartFailure(f"the folder {name} does not exist", fatal=True)
+    if repository := hub_repository(name):
+        source, variant = on_hub(repository, config_name, access), name.partition(":")[2]
+        return Source(source.files).decided_by(gguf=variant) if variant else source
     if "://" in name:
         return Source(_in_bucket(name))
-    repository, _, variant = name.partition(":")
-    source = on_hub(repository, config_name, access)
-    return Source(source.files).decided_by(gguf=variant) if variant else source
+    if not (path := Path(name)).exists():
+        raise StartFailure(f"the folder {name} does not exist", fatal=True)
+    return Source(fingerprint(path), _read(path / config_name))
 
 
 def _in_bucket(url: str) -> str:
