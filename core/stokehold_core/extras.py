@@ -1,15 +1,17 @@
 """Which of the package's extras brings which module, so that an error can name the one to install."""
 
+import shlex
+import sys
 from importlib.util import find_spec
 
 from stokehold_core.jobs.errors import StokeholdError
 
-_BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash")
+_BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash", "more_itertools")
 _WORKER = ("filelock", "httpx", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
 MODULES = {
     "bulk": _BULK,
     "documents": (
-        *("pypdfium2", "mammoth", "inscriptis", "w3lib", "PIL"),
+        *("pypdfium2", "mammoth", "turbohtml", "anydoc", "lxml", "roman_numerals", "w3lib", "PIL"),
         *("python_calamine", "ijson", "tokenizers"),
     ),
     "worker": _WORKER,
@@ -21,6 +23,7 @@ MODULES = {
     "flower": ("flower", "tornado"),
     "testing": (*_WORKER, "fakeredis", "lupa"),
     "vllm": ("vllm",),
+    "sentence-transformers": ("sentence_transformers", "huggingface_hub"),
 }
 
 
@@ -54,4 +57,7 @@ def hint_for(module: str) -> str | None:
 
 
 def _hint(module: str, extra: str) -> str:
-    return f"{module} is missing: install Stokehold with its {extra} extra, as in pip install '.[{extra}]'"
+    # In this very environment, the installed Stokehold satisfies the name, so no index is asked for it.
+    python = shlex.quote(sys.executable)
+    install = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return f"{module} is missing: install Stokehold with its {extra} extra: {install} 'stokehold[{extra}]'"

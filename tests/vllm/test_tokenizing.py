@@ -120,17 +120,29 @@ def test_a_vocabulary_with_a_token_across_words_is_not_read_word_by_word():
     assert ids_of(TextTokenizer(rules_for(phrases)).encode(Inputs(["a b"]), Options())) == [4]
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-@settings(max_examples=200)
+@pytest.mark.parametrize(("usual_side", "named"), [("left", None), ("right", None), ("right", "left")])
+@settings(max_examples=100)
 @given(query=st.integers(0, 12), document=st.integers(0, 12), keep=st.integers(5, 30))
-def test_pairs_are_joined_and_cut_as_the_tokenizer_itself_does(side, query, document, keep):
+def test_pairs_are_joined_and_cut_as_the_tokenizer_itself_does(usual_side, named, query, document, keep):
     reference = word_pieces()
-    ours = TextTokenizer(TextRules(reference.to_str(), side))
-    reference.enable_truncation(keep, direction=side)
+    ours = TextTokenizer(TextRules(reference.to_str(), usual_side))
+    reference.enable_truncation(keep, direction=named or usual_side)
     first, second = " ".join(LETTERS[:query]), " ".join(LETTERS[12 : 12 + document])
-    expected, found = reference.encode(first, second), ours.encode(Inputs([second], [first]), Options(keep))
+    expected, found = (
+        reference.encode(first, second),
+        ours.encode(Inputs([second], [first]), Options(keep, named)),
+    )
     assert (ids_of(found), found.boundaries) == (expected.ids, [expected.type_ids.count(0)])
     assert found.truncated == ([0] if query + document + 3 > keep else [])
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", "d e f"), ("left", "g h i")])
+def test_a_pair_that_is_cut_keeps_its_whole_template(side, kept):
+    reference = word_pieces()
+    options = Options(9, side, template=["x ", " y ", " z"])
+    found = TextTokenizer(rules_for(reference)).encode(Inputs(["d e f g h i", "d"], ["q", "q"]), options)
+    assert ids_of(found) == reference.encode(f"x q y {kept} z").ids + reference.encode("x q y d z").ids
+    assert found.truncated == [0]
 
 
 def reference_for(backend, limit=8, vocabulary=None):
@@ -154,6 +166,14 @@ async def encode_with(reference, texts, **params):
         return await tokenizer.encode(texts, Params(**params), 0), tokenizer
     finally:
         await tokenizer.close()
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", "a b"), ("left", "c d")])
+async def test_a_text_keeps_its_special_tokens_whichever_side_is_cut(side, kept):
+    cut = {"truncate_prompt_tokens": 4, "truncation_side": side}
+    encoded, tokenizer = await encode_with(reference_for(word_pieces()), ["a b c d"], **cut)
+    assert encoded.ids.tolist() == word_pieces().encode(kept).ids
+    assert tokenizer.is_quick_for(["a"])  # so both ways of tokenising agree
 
 
 async def test_a_token_that_the_model_has_no_row_for_fails_its_input():

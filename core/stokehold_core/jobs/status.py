@@ -115,7 +115,8 @@ class ModelStatus(Record):
     last_start_failure: str | None
     last_death: Death | None = None
     engine: EngineInfo | None
-    # succeeded, failed, cancelled, expired, redelivered, unreadable, prompt_tokens, completion_tokens
+    # succeeded, failed, cancelled, expired, redelivered, unreadable, prompt_tokens, completion_tokens,
+    # and a bulk task's rows: rows_succeeded, rows_failed, rows_CODE
     totals: dict[str, int]
     queue_seconds: Histogram
     engine_seconds: Histogram

@@ -8,7 +8,9 @@ from stokehold.bulk.work import Rows, Target
 from stokehold_core.jobs.limits import MAX_INPUTS
 from stokehold_core.jobs.status import EngineInfo, ModelStatus
 
-WINDOW_BYTES = 2**28  # of inputs and expected vectors, which bounds the runner's memory and Redis's
+WINDOW_BYTES = (
+    2**28
+)  # of inputs, kept columns and expected vectors, which bounds the runner's memory and Redis's
 
 _UNKNOWN_ENGINE = EngineInfo(slots=256)
 _TASK_VECTOR_BYTES = 2**24
@@ -40,8 +42,8 @@ class Window:
             rows = min(self._batch_size, MAX_INPUTS // requests)
             return rows, rows
         engine = self._engine(target)
-        # On the packed path, pool rows are as quick as embed rows. One output for each token is too large.
-        is_quick_pool = target.kind == "pool" and engine.packed and target.task not in _TOKEN_TASKS
+        # In shared batches, pool rows are as quick as embed rows. One output for each token is too large.
+        is_quick_pool = target.kind == "pool" and engine.pools_in_batches and target.task not in _TOKEN_TASKS
         if target.kind == "embed" or is_quick_pool:
             rows = min(1024, max(16, engine.slots // 8), _TASK_VECTOR_BYTES // self._vector_bytes(target))
             return rows, rows
@@ -51,6 +53,7 @@ class Window:
     async def enter(self, rows: Rows, most_depth: Callable[[], float]) -> int:
         """Waits for room. Returns the weight to leave with."""
         weight = int(rows.sizes.sum()) + (len(rows) * self._vector_bytes(rows.target) if rows.target else 0)
+        weight += rows.carried.nbytes
         while self._is_full(rows.target, most_depth()):
             self._changed.clear()
             await self._changed.wait()

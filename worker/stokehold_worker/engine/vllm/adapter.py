@@ -111,6 +111,7 @@ class VllmEngine:
             dimensions=dimensions,
             packed=bool(self._pooler and self._pooler.packed),
             cache_blocks=self._cache_blocks(),
+            has_chat_template=await self._generator.has_chat_template() if self._generator else None,
         )
 
     def _cache_blocks(self) -> int | None:

@@ -11,7 +11,7 @@ from vllm.entrypoints.pooling.scoring.protocol import ScoreQueriesDocumentsReque
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import PoolParams
 from stokehold_worker.engine.interface import Context, Pooling
-from stokehold_worker.engine.vllm.pool_call import PoolCall
+from stokehold_worker.engine.vllm.pool_call import PoolCall, token_types
 from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.tokenizing.batch import SAMPLES, BatchTokenizer
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
@@ -21,11 +21,6 @@ from stokehold_worker.engine.vllm.versions import pair_template
 logger = logging.getLogger(__name__)
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
-_SAMPLE_PARAMS = [
-    PoolParams(truncate_prompt_tokens=-1),
-    PoolParams(truncate_prompt_tokens=16),
-    PoolParams(truncate_prompt_tokens=16, truncation_side="left"),
-]
 
 
 class PairTokenizer:
@@ -35,9 +30,9 @@ class PairTokenizer:
         self._tokenizer = tokenizer
         self._has_types = "token_type_ids" in serving.tokens.tokenizer.model_input_names
         self._template: list[str] | None = None  # the text before, between and after the two
-        reader = serving.handlers.serving_scores.io_processor
-        template = pair_template(reader)
-        if template or reader.supports_score_template or not reader.use_sep_token:
+        reader = getattr(serving.handlers.serving_scores, "io_processor", None)  # one label, or no handler
+        template = reader and pair_template(reader)
+        if reader and (template or reader.supports_score_template or not reader.use_sep_token):
             text, _ = reader.get_score_prompt(_PLACEHOLDER, _PLACEHOLDER, {}, template)
             self._template = text.split(_PLACEHOLDER)
 
@@ -46,11 +41,16 @@ class PairTokenizer:
         """One that gives the same tokens as vLLM's handler, or None, with the reason logged."""
         try:
             pairs = cls(serving, tokenizer)
-            for params, query, document in zip(_SAMPLE_PARAMS, SAMPLES[:-1], SAMPLES[1:], strict=True):
+            # The handler would cut the end off a template.
+            keeps = [None] if pairs._template else [-1, 16]
+            for keep, query, document in zip(keeps, SAMPLES, SAMPLES[1:], strict=False):
+                params = PoolParams(truncate_prompt_tokens=keep)
                 call = PoolCall(serving, params, Context("pair-check"))
                 await _ask_handler(call, [query], [document], params)
                 ours = await pairs.encode([query], [document], params, priority=0)
-                if call.handler_inputs != [(ours.ids.tolist(), ours.boundaries[0])]:
+                if call.handler_inputs != [
+                    (ours.ids.tolist(), token_types(len(ours.ids), ours.boundaries[0]))
+                ]:
                     raise ValueError(f"their tokens differ with the parameters {params.given()}")
         except Exception as error:
             logger.warning("vLLM's handler reads the pairs of %s, not we: %r", serving.model.name, error)
@@ -62,13 +62,8 @@ class PairTokenizer:
     ) -> Encoded:
         if len(queries) == 1:
             queries = queries * len(documents)
-        inputs = Inputs(documents, queries)
-        if self._template:
-            before, between, after = self._template
-            pairs = zip(queries, documents, strict=True)
-            inputs = Inputs([before + query + between + document + after for query, document in pairs])
-        options = self._tokenizer.options(params)._replace(lower_case=False)  # as in vLLM's handler
-        encoded = await self._tokenizer.encode_quickly(inputs, options, priority)
+        options = self._tokenizer.options(params)._replace(template=self._template)
+        encoded = await self._tokenizer.encode_quickly(Inputs(documents, queries), options, priority)
         if not self._has_types:
             encoded.boundaries = encoded.lengths
         return encoded
@@ -106,7 +101,9 @@ async def _ask_handler(
     tokens = call.serving.tokens
     for text in (*queries, *documents):
         tokens.check_size([text])
-    fields = params.model_dump(include={"truncate_prompt_tokens", "truncation_side", "use_activation"})
+    if params.truncation_side not in (None, side := tokens.tokenizer.truncation_side):
+        raise InvalidRequest(f"these pairs can be cut only on the {side}")  # or they lose special tokens
+    fields = params.model_dump(include={"truncate_prompt_tokens", "use_activation"})
     keep = tokens.limit if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
     if keep and keep > tokens.limit:  # the handler would refuse it; for a text it just cuts nothing that fits
         keep = fields["truncate_prompt_tokens"] = None

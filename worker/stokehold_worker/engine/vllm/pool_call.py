@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 from vllm.inputs import tokens_input
 
 from stokehold_core.jobs.params import Params
@@ -17,14 +18,19 @@ from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
 Array = NDArray[np.float32]
-_TOKEN_TYPES = "compressed_token_type_ids"  # vLLM's name for where the second token type starts
+_TOKEN_TYPES = "compressed_token_type_ids"  # vLLM's name for where the second token type lies
+
+
+def token_types(length: int, boundary: int) -> Any:
+    """In the form of this release of vLLM: where the second type starts, or where it starts and ends."""
+    return compress_token_type_ids([0] * boundary + [1] * (length - boundary))
 
 
 class PoolCall(Call):
     def __init__(self, serving: Serving, params: Params, context: Context) -> None:
         super().__init__(serving, params, context)
         self.handler_id: str | None = None
-        self.handler_inputs: list[tuple[list[int], int]] = []  # each with where its first token type ends
+        self.handler_inputs: list[tuple[list[int], Any]] = []  # each with its token types
 
     async def pool_each(self, encoded: Encoded, pooling: Any) -> list[Array]:
         """An output for each input. A refused input has an empty one."""
@@ -36,7 +42,7 @@ class PoolCall(Call):
                 own = pooling
                 if (boundary := int(encoded.boundaries[index])) < len(ids):
                     own = pooling.clone()
-                    own.extra_kwargs = {_TOKEN_TYPES: boundary}
+                    own.extra_kwargs = {_TOKEN_TYPES: token_types(len(ids), boundary)}
                 prompt = tokens_input(ids.tolist(), cache_salt=self.salt)
                 async for output in self._encode(prompt, own, f"{self.context.id}-{index}", {}):
                     arrays[index] = output.outputs.data.float().numpy()
@@ -60,7 +66,8 @@ class PoolCall(Call):
         """What a handler calls, in place of the engine's own."""
         self.handler_id = request_id.rpartition("-")[0]
         ids = prompt.get("prompt_token_ids", [])
-        self.handler_inputs.append((ids, (pooling_params.extra_kwargs or {}).get(_TOKEN_TYPES, len(ids))))
+        types = (pooling_params.extra_kwargs or {}).get(_TOKEN_TYPES)
+        self.handler_inputs.append((ids, token_types(len(ids), len(ids)) if types is None else types))
         async with aclosing(self._encode(prompt, pooling_params, request_id, options)) as outputs:
             async for output in outputs:
                 if not output.outputs.data.isfinite().all():  # the handler's JSON would hide it

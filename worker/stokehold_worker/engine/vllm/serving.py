@@ -67,6 +67,8 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
     if config.runner_type == "pooling":
         _fill_in_for_pooling(args, model, config)
     else:
+        if "worker_extension_cls" not in model.engine:
+            args.worker_extension_cls = "stokehold_worker.engine.vllm.named_logprobs.Extension"
         decode.fill_in(args, model, config)
     if args.enforce_eager and current_platform.is_cpu():
         environment.without_compiler()

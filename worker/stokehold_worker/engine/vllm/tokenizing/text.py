@@ -1,4 +1,4 @@
-"""Texts and pairs to token ids, by vLLM's rules, with no Python object for each token.
+"""Texts and pairs to token ids, with no Python object for each token.
 
 Run as a script, this is a tokeniser process. It imports nothing of the project, to start quickly.
 """
@@ -39,6 +39,7 @@ class Options(NamedTuple):
     side: Literal["left", "right"] | None = None
     special_tokens: bool = True
     lower_case: bool = False
+    template: list[str] | None = None  # a reranker's text before, between and after the two of a pair
 
 
 class Inputs(NamedTuple):
@@ -98,8 +99,7 @@ class TextTokenizer:
                 row = _as_bytes(text)
             if keep and _count(row) > keep:
                 truncated.append(index)
-                # vLLM keeps a text's special tokens, unless the request names a side.
-                if isinstance(text, str) and not options.side:
+                if isinstance(text, str):  # its special tokens stay
                     room = max(0, keep - _count(opening + closing))
                     row = opening + _cut(content, room, side) + closing
                 row = _cut(row, keep, side)
@@ -110,19 +110,28 @@ class TextTokenizer:
     def _encode_pairs(self, documents: list[str | list[int]], queries: list[str], options: Options) -> Tokens:
         keep, side = options.keep, options.side or self._rules.side
         opening, middle, closing = self._pair_specials
+        if template := options.template:  # which stays whole in a cut, as special tokens do
+            opening, middle, closing = map(self._content, template)
+            opening, closing = self._text_specials[0] + opening, closing + self._text_specials[1]
         specials = _count(opening + middle + closing)
         query_ids = {query: self._content(query) for query in set(queries)}
         rows, boundaries, truncated = [], [], []
         for index, (query, document) in enumerate(zip(queries, documents, strict=True)):
+            if template:
+                written = self._content(f"{template[0]}{query}{template[1]}{document}{template[2]}")
+                row = written.join(self._text_specials)
+                if not keep or _count(row) <= keep:
+                    rows.append(row)
+                    boundaries.append(_count(row))
+                    continue
             first, second = query_ids[query], self._content(str(document))
-            if keep and specials + _count(first) + _count(second) > keep:
+            if keep and (template or specials + _count(first) + _count(second) > keep):
                 truncated.append(index)
-                if not options.side:
-                    first, second = _cut_longer_first(first, second, max(0, keep - specials), side)
+                first, second = _cut_longer_first(first, second, max(0, keep - specials), side)
             row = opening + first + middle + second + closing
-            boundary = (
-                _count(row) if self._after_query is None else _count(opening + first) + self._after_query
-            )
+            boundary = _count(row)
+            if self._after_query is not None and not template:
+                boundary = _count(opening + first) + self._after_query
             if keep and (excess := _count(row) - keep) > 0:
                 row = _cut(row, keep, side)
                 boundary = max(0, boundary - excess) if side == "left" else min(boundary, keep)
