@@ -181,3 +181,14 @@ def test_a_table_in_memory_gives_a_row_for_each_chunk(fleet, kind):
         "text": ["a b", "c", None, "d"],
     }
     assert pa.table(texts)["text"].to_pylist() == ["a b", "c", None, "d"]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_large_kept_column_is_copied_for_only_a_few_chunks_at_a_time(tmp_path, ending):
+    row = {"text": "word " * 100, "html": "x" * 2**20}
+    save(tmp_path / "in.jsonl", json.dumps(row))
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "in.parquet")
+    input = open_input(tmp_path / f"in.{ending}", words(), chunk_tokens=1, keep="html")
+    sizes = [rows.carried["html"].nbytes for rows in input.left_to_do()]
+    assert sum(sizes) >> 20 == 100
+    assert max(sizes) >> 20 <= 32

@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 from stokehold import InvalidRequest
-from tests.bulk.documents import image, locked_pdf, pdf
+from stokehold.bulk.read import image_readers
+from stokehold.bulk.read.readers import DataReader
+from tests.bulk.documents import drawn_pdf, image, locked_pdf, pdf
 from tests.bulk.files import column, parquet
 from tests.bulk.reading import open_input, read_rows, rows_of, save
 
@@ -53,6 +55,57 @@ def test_an_image_is_turned_upright_and_any_loss_is_named(tmp_path):
         "b.png: scaled down to 2048 pixels on the longer side",
         "c.gif: only the first frame was read",
     ]
+
+
+def tiff(*pages):
+    file = io.BytesIO()
+    pages[0].save(file, "TIFF", save_all=True, append_images=pages[1:], compression="tiff_deflate")
+    return file.getvalue()
+
+
+def test_each_page_of_a_tiff_is_a_row_and_fails_alone(tmp_path):
+    red, blue = Image.new("RGB", (40, 20), "red"), Image.new("RGB", (20, 30), "blue")
+    thumbnail = Image.new("RGB", (4, 2))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    save(tmp_path / "a.tif", tiff(red, thumbnail, Image.new("F", (9, 9)), blue))
+    input = open_input(tmp_path, images=True, **GENERATE)
+    first, bad, last = rows = rows_of(input)
+    assert [row["page"] for row in rows] == [1, 2, 3]
+    assert [picture(row).getcolors() for row in (first, last)] == [red.getcolors(), blue.getcolors()]
+    assert bad["error"].startswith("it has 32-bit pixels")
+    assert input.notes == []
+
+
+def test_a_tiff_of_several_pages_in_a_cell_fails_its_row(tmp_path):
+    path = parquet(tmp_path / "a.parquet", photo=[tiff(*[Image.new("L", (9, 9))] * 2)], prompt=["a"])
+    [row] = read_rows(path, image_column="photo", **GENERATE)
+    assert row["error"].startswith("photo: it is a TIFF of several pages")
+
+
+def test_what_is_transparent_is_white_and_a_fax_has_its_true_shape(tmp_path):
+    save(tmp_path / "a.png", image((0, 0, 0, 0), mode="RGBA"))
+    save(tmp_path / "b.png", image("black", transparency=(0, 0, 0)))
+    save(tmp_path / "c.gif", image(0, format="GIF", mode="P", transparency=0))
+    save(tmp_path / "d.tif", image(1, (40, 20), "TIFF", "1", dpi=(200, 100)))
+    for shown in map(picture, read_rows(tmp_path, images=True, **GENERATE)):
+        assert (shown.size, shown.getcolors()) == ((40, 40), [(1600, (255, 255, 255))])
+
+
+def test_a_forms_values_are_drawn(tmp_path):
+    for name, value in {"blank": "", "filled": "Ada"}.items():
+        field = f"/Subtype/Widget/FT/Tx/T(name)/V({value})/Rect[100 700 300 720]"
+        save(tmp_path / f"{name}.pdf", drawn_pdf("", field))
+    pages = map(picture, read_rows(tmp_path, images=True, **GENERATE))
+    assert [page.convert("L").getextrema()[0] < 128 for page in pages] == [False, True]
+
+
+def test_a_column_of_images_is_batched_by_its_decoded_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_readers, "CHUNK_BYTES", 3 * len(image("red")) // 2 + 30)
+    photos = [image("red")] * 5 + [b"junk"]
+    reader = image_readers.ImageColumnReader(DataReader(pa.table({"photo": photos, "id": range(6)})), "photo")
+    batches = list(reader.chunks([]))
+    assert [batch.values("id") for batch in batches] == [[0], [1], [2], [3], [4, 5]]
+    assert [list(batch.unreadable) for batch in batches] == [[], [], [], [], [1]]
 
 
 def test_a_bad_image_fails_its_own_row(tmp_path):

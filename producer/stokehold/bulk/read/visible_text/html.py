@@ -12,9 +12,9 @@ from . import marks
 
 # What a browser does by itself. :where() gives these rules less weight than any of the page's.
 _BROWSER_STYLES = """
-:where([hidden]:not([hidden=until-found]), dialog:not([open])) {display: none}
 :where(address, article, aside, caption, center, dd, details, div, dt, fieldset, figcaption, footer, form,
   header, hgroup, hr, legend, li, main, nav, section, summary, text, textarea) {display: block}
+:where([hidden]:not([hidden=until-found]), dialog:not([open])) {display: none}
 :where(pre, textarea, xmp) {white-space: pre}
 :where(ol) {list-style-type: decimal} :where(ul, menu) {list-style-type: disc}
 :where(ol[type=a s]) {list-style-type: lower-alpha} :where(ol[type=A s]) {list-style-type: upper-alpha}
@@ -66,6 +66,7 @@ def html_text(html: str) -> str:
 
 def _settled(text: str) -> str:
     merged = _GAP.sub(lambda gap: max(gap[0]), text).strip(_SPACE + _LINE + _PARAGRAPH)
+    merged = merged.replace(f"\n{_SPACE}", "\n")
     return merged.replace(_SPACE, " ").replace(_LINE, "\n").replace(_PARAGRAPH, "\n\n")
 
 
@@ -76,7 +77,7 @@ def _contents(element: Element, style: ComputedStyle, struck: set[Element]) -> I
     for child in element.flattened_children:
         if isinstance(child, Text) and shows_text:
             yield child.data if style["white-space"].startswith("pre") else _SPACES.sub(_SPACE, child.data)
-        elif isinstance(child, Element) and (own := computed_style(child))["display"] != "none":
+        elif isinstance(child, Element) and _is_shown(own := computed_style(child)):
             text = _text(child, own, struck)
             if child.tag == "li":
                 number = _integer(child, "value", number)
@@ -114,18 +115,22 @@ def _text(element: Element, style: ComputedStyle, struck: set[Element]) -> str:
 def _rows(table: Element, struck: set[Element]) -> Iterator[list[str]]:
     """A merged cell stands in each of its rows, in the first of its columns."""
     above: dict[int, tuple[int, str]] = {}  # by column: the row before which a cell ends, and its text
-    rows = (row for row in table.select(":scope > * > tr") if computed_style(row)["display"] != "none")
+    rows = (row for row in table.select(":scope > * > tr") if _is_shown(computed_style(row)))
     for number, row in enumerate(rows):
         cells = {column: text for column, (end, text) in above.items() if end > number}
         free = (column for column in count() if column not in cells)
         for cell in row.select(":scope > td, :scope > th"):
-            if (style := computed_style(cell))["display"] != "none":
+            if _is_shown(style := computed_style(cell)):
                 text = _settled(_text(cell, style, struck))
                 text = marks.STRUCK.format(text) if cell in struck or row in struck else text
                 for column in islice(free, min(max(_integer(cell, "colspan", 1), 1), 1000)):
                     cells[column], above[column] = text, (number + _integer(cell, "rowspan", 1), text)
                     text = ""
         yield [cells[column] for column in sorted(cells)]
+
+
+def _is_shown(style: ComputedStyle) -> bool:
+    return style["display"].lower() != "none"
 
 
 def _gap(element: Element, style: ComputedStyle) -> str:

@@ -22,7 +22,8 @@ _SPLIT_WORD = re.compile(r"(?<![\w-])([\w-]++)\ufffe([\w-]*)")
 _STARTS_OF_COMPOUNDS = {"well", "self", "non", "half", "cross", "third", "long", "short", "high", "low"}
 _FROM_A_DIGIT = re.compile(r"[0-9]\S*")
 _NO_LETTER = re.compile("[\0-\x08\x0b\x0e-\x1f]")
-_THICKEST_LINE = 3  # points
+_THICKEST_LINE, _WIDEST_CHARACTER = 3, 72  # points
+_UNSEEN = pdfium.FPDF_ANNOT_FLAG_HIDDEN | pdfium.FPDF_ANNOT_FLAG_NOVIEW
 
 
 def pdf_pages(pdf: Any) -> list[str]:
@@ -87,25 +88,36 @@ class _Page:
             start = max(0, start - 3)  # what it stands on may be before a space, or PDFium's line break
             if pdfium.FPDFText_CountRects(self._raw, start, end - start) < 2:
                 continue  # it was all written at once, in one size
-            runs = self._runs(start, end)
+            indices = [index for index in range(start, end) if not text[index].isspace()]
+            steps = (after - before for before, after in pairwise(map(self._origin, indices)))
+            if not any(step.imag and abs(step) < _WIDEST_CHARACTER for step in steps):
+                continue
+            runs = [list(run) for _, run in groupby(indices, lambda index: self._setting(index)[:2])]
             for base, run in [*pairwise(runs), *pairwise(runs[1::-1])]:
                 if run[0] not in marked and (mark := self._script(run, base)):
                     marked.update(run)
                     self._mark(run[0], run[-1] + 1, mark)
-                    if "\n" in text[base[-1] + 1 : run[0]]:
-                        self._edits.append((base[-1] + 1, run[0], ""))
+                    self._mend_line(base[-1], run[0])
+                    self._mend_line(run[-1], run[-1] + 3)
 
-    def _runs(self, start: int, end: int) -> list[list[int]]:
-        indices = (index for index in range(start, end) if not self._text[index].isspace())
-        return [list(run) for _, run in groupby(indices, lambda index: self._setting(index)[:2])]
+    def _mend_line(self, before: int, after: int) -> None:
+        """PDFium may take a step up or down for the end of a line."""
+        if after < len(self._text) and "\n" in self._text[before:after]:
+            (_, height, along), (size, next_height, next_along) = map(self._setting, (before, after))
+            if 0 < next_along - along < 2 * size and abs(next_height - height) < size:
+                self._edits.append((before + 1, after, ""))
+
+    def _origin(self, index: int) -> complex:
+        x, y = c_double(), c_double()
+        pdfium.FPDFText_GetCharOrigin(self._raw, index, x, y)
+        return complex(x.value, y.value)
 
     def _setting(self, index: int) -> tuple[float, float, float]:
         """A character's size, and where it is across its line and along it, however the line is turned."""
-        matrix, x, y = pdfium.FS_MATRIX(), c_double(), c_double()
+        matrix = pdfium.FS_MATRIX()
         pdfium.FPDFText_GetMatrix(self._raw, index, matrix)
-        pdfium.FPDFText_GetCharOrigin(self._raw, index, x, y)
         size = pdfium.FPDFText_GetFontSize(self._raw, index) * math.hypot(matrix.c, matrix.d)
-        place = complex(x.value, y.value) * cmath.rect(1, -math.atan2(matrix.b, matrix.a))
+        place = self._origin(index) * cmath.rect(1, -math.atan2(matrix.b, matrix.a))
         return round(size, 1), round(place.imag, 1), place.real
 
     def _script(self, run: list[int], base: list[int]) -> str | None:
@@ -127,10 +139,8 @@ class _Page:
         if first is None or last is None or first > last:
             return
         for index in (first, last):
-            size, *_ = self._setting(index)
-            x, baseline = c_double(), c_double()
-            pdfium.FPDFText_GetCharOrigin(self._raw, index, x, baseline)
-            if not (0.15 * size < height - baseline.value < 0.5 * size and left - 2 < x.value < right):
+            size, origin = self._setting(index)[0], self._origin(index)
+            if not (0.15 * size < height - origin.imag < 0.5 * size and left - 2 < origin.real < right):
                 return
         self._mark(first, last + 1, marks.STRUCK)
 
@@ -147,18 +157,20 @@ class _Page:
                     self._lines += _marked_boxes(annotation)
             pdfium.FPDFPage_CloseAnnot(annotation)
         for left, bottom, top, text in sorted(found, key=lambda one: (-round(one[2] / 5), one[0])):
-            far = sum(self._page.get_size())
-            beside = self._characters.get_index(left, (bottom + top) / 2, 2 * far, min(top - bottom, 12))
-            if beside is not None:
-                at = beside + (self._characters.get_charbox(beside)[0] < left)
-                self._edits.append((at, at, f" {text} "))
-            else:
-                near = self._characters.get_index(left, top, 2 * far, 2 * far) or 0
-                at = (self._text + "\r").find("\r", near)
-                self._edits.append((at, at, f"\n{text}"))
+            self._insert(text, left, bottom, top)
 
-
-_UNSEEN = pdfium.FPDF_ANNOT_FLAG_HIDDEN | pdfium.FPDF_ANNOT_FLAG_NOVIEW
+    def _insert(self, text: str, left: float, bottom: float, top: float) -> None:
+        """Beside the nearest word on its line, or else below the nearest line."""
+        far = 2 * sum(self._page.get_size())
+        beside = self._characters.get_index(left, (bottom + top) / 2, far, min(top - bottom, 12))
+        if beside is None:
+            near = self._characters.get_index(left, top, far, far) or 0
+            at, text = (self._text + "\r").find("\r", max(0, near - 1)), f"\n{text}"
+        elif self._origin(beside).real < left:
+            at, text = len(self._text[: beside + 1].rstrip()), f" {text}"
+        else:
+            at, text = len(self._text) - len(self._text[beside:].lstrip()), f"{text} "
+        self._edits.append((at, at, text))
 
 
 def _text_of(annotation: Any, form: Any) -> str:
@@ -204,11 +216,12 @@ def _hide_unseen_text(page: Any) -> list[_Box]:
         item = pdfium.FPDFPage_GetObject(raw, number)
         pdfium.FPDFPageObj_GetBounds(item, *edges)
         box = edges[0].value, edges[1].value, edges[2].value, edges[3].value
-        if pdfium.FPDFPageObj_GetType(item) != pdfium.FPDF_PAGEOBJ_TEXT:
+        mode = pdfium.FPDFTextObj_GetTextRenderMode(item)
+        if mode == pdfium.FPDF_TEXTRENDERMODE_UNKNOWN:  # it is not text
             drawn.append(box)
         elif not _overlap(box, whole):
             pdfium.FPDFPageObj_SetIsActive(item, False)
-        elif (mode := pdfium.FPDFTextObj_GetTextRenderMode(item)) == pdfium.FPDF_TEXTRENDERMODE_INVISIBLE or (
+        elif mode == pdfium.FPDF_TEXTRENDERMODE_INVISIBLE or (
             mode == pdfium.FPDF_TEXTRENDERMODE_FILL
             and pdfium.FPDFPageObj_GetFillColor(item, *colour)
             and colour[0].value == colour[1].value == colour[2].value == 255

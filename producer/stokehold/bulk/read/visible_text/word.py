@@ -127,6 +127,7 @@ class _Package:
         self._bring_margins_into_body()
         for kind in {"document", "footnotes", "endnotes"} & set(self._roots):
             self._simplify(self._roots[kind])
+        self._share_counters()
         for level in self._in("numbering", ".//w:lvl[w:numFmt/@w:val='decimalZero']"):
             own = f"%{int(level.get(f'{self._w}ilvl')) + 1}"
             for pattern in self.find(level, "../w:lvl/w:lvlText[@w:val]"):
@@ -194,17 +195,43 @@ class _Package:
         element.clear()
         element.tag, element.text = f"{self._w}t", text
 
+    def _share_counters(self) -> None:
+        """Unlike anydoc, Word counts on through the lists of one definition, until one restarts it."""
+        w, counting, begun = self._w, {}, set()
+        lists = {found.get(f"{w}numId"): found for found in self._in("numbering", "w:num")}
+        for paragraph in list(self.body.iter(f"{w}p")):
+            holders = [paragraph, *self._inherited(paragraph.find(f"{w}pPr/{w}pStyle"))]
+            links = (link for holder in holders for link in holder.iterfind(f"{w}pPr/{w}numPr/{w}numId"))
+            if (id := next(links, paragraph).get(f"{w}val")) not in lists:
+                continue
+            definition = self.find(lists[id], "string(w:abstractNumId/@w:val)")
+            if id not in begun and self.find(lists[id], ".//w:startOverride|.//w:lvl"):
+                counting[definition] = id
+            begun.add(id)
+            if counting.setdefault(definition, id) != id:
+                if paragraph.find(f"{w}pPr/{w}numPr") is None:
+                    etree.SubElement(paragraph.find(f"{w}pPr"), f"{w}numPr")
+                link = etree.Element(f"{w}numId", {f"{w}val": counting[definition]})
+                paragraph.find(f"{w}pPr/{w}numPr").insert(0, link)
+
+    def _inherited(self, link: Any) -> list[Any]:
+        """The style that this element names, and those that it is based on."""
+        styles: list[Any] = []
+        while link is not None and (style := self._styles.get(link.get(f"{self._w}val"))) not in (
+            None,
+            *styles,
+        ):
+            styles.append(style)
+            link = style.find(f"{self._w}basedOn")
+        return styles
+
     def _properties(self, run: Any) -> dict[str, str]:
         """Its own win over its style's, and those over its paragraph's style's."""
         w, paragraph = self._w, next(run.iterancestors(f"{self._w}p"), run)
-        holders = [run]
-        for link in (run.find(f"{w}rPr/{w}rStyle"), paragraph.find(f"{w}pPr/{w}pStyle")):
-            while link is not None and (style := self._styles.get(link.get(f"{w}val"), run)) not in holders:
-                holders.append(style)
-                link = style.find(f"{w}basedOn")
+        links = run.find(f"{w}rPr/{w}rStyle"), paragraph.find(f"{w}pPr/{w}pStyle")
         return {
             setting.tag.removeprefix(w): setting.get(f"{w}val") or setting.get(f"{w}ascii", "1")
-            for holder in reversed(holders)
+            for holder in reversed([run, *self._inherited(links[0]), *self._inherited(links[1])])
             for setting in holder.iterfind(f"{w}rPr/*")
         }
 
