@@ -28,6 +28,7 @@ from vllm.platforms import current_platform
 with mock.patch.object(importlib.metadata, "version", return_value="0"):  # a CPU build turns Triton off
     sys.modules.pop("vllm.triton_utils", None)
     sys.modules.pop("vllm.triton_utils.importing", None)
+    importlib.import_module("vllm.triton_utils")
 
 from vllm import LLM, SamplingParams
 from vllm.v1.worker.cpu_worker import CPUWorker
