@@ -3,11 +3,13 @@
     python -m benchmarks.documents.pdfs --model ID_OR_FOLDER
 
 Both sides load at once, each in its own process. They are then timed in turn, on new PDFs in each round.
+It fails unless both embedded the same text.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -16,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pypdfium2
 
@@ -62,14 +65,17 @@ class Loop(Vllm):
                     texts.append(page.get_textpage().get_text_range())
         tokenizer = self._tokenizer.backend_tokenizer
         tokenizer.no_padding()
-        tokenizer.enable_truncation(CHUNK_TOKENS + tokenizer.num_special_tokens_to_add(False))
+        tokenizer.no_truncation()
         rows, prompts = [], []
-        for place, text, first in zip(places, texts, tokenizer.encode_batch(texts), strict=True):
-            for piece in [first, *first.overflowing]:
-                offsets = piece.offsets  # a special token's are (0, 0)
-                start, end = next(span for span in offsets if span[1])[0], max(offsets[-2:])[1]
-                rows.append(place | {"text": text[start:end], "prompt_tokens": len(piece)})
-                prompts.append({"prompt_token_ids": piece.ids})
+        for place, text, page in zip(places, texts, tokenizer.encode_batch(texts), strict=True):
+            ids, offsets, is_special = page.ids, page.offsets, page.special_tokens_mask
+            first, last = is_special.index(0), len(ids) - is_special[::-1].index(0)
+            for start in range(first, last, CHUNK_TOKENS):
+                end = min(start + CHUNK_TOKENS, last)
+                prompt = ids[:first] + ids[start:end] + ids[last:]
+                span = offsets[start][0], offsets[end][0] if end < last else len(text)
+                rows.append(place | {"text": text[slice(*span)], "prompt_tokens": len(prompt)})
+                prompts.append({"prompt_token_ids": prompt})
         outputs = self._llm.encode(prompts, pooling_task="embed", use_tqdm=False)
         vectors = vector_table(np.stack([output.outputs.data.float().numpy() for output in outputs]))
         return pa.Table.from_pylist(rows).append_column("embedding", vectors["embedding"])
@@ -96,6 +102,27 @@ def timed(side: Remote, folder: Path, target: Path, **options: Any) -> dict[str,
         "chunks per page": round(len(rows) / pages, 2),
         "tokens per page": round(rows["prompt_tokens"].to_numpy().sum() / pages),
     }
+
+
+def work_by_page(target: Path) -> dict[tuple[str, int], tuple[int, int]]:
+    """The letters and digits, and the tokens, that have a vector."""
+    rows = pq.read_table(target, filters=pc.field("embedding").is_valid())
+    letters = pc.count_substring_regex(rows["text"], r"[\pL\pN]")
+    sums = rows.append_column("letters", letters).group_by(["source", "page"])
+    pages = sums.aggregate([("letters", "sum"), ("prompt_tokens", "sum")]).to_pylist()
+    return {
+        (page["source"], page["page"]): (page["letters_sum"], page["prompt_tokens_sum"]) for page in pages
+    }
+
+
+def check_same_work(ours: Path, theirs: Path) -> None:
+    """On the pages that the loop reached. Other cuts give a few more or fewer tokens."""
+    fleet, loop = work_by_page(ours), work_by_page(theirs)
+    for page, (letters, tokens) in loop.items():
+        if fleet[page][0] != letters or not math.isclose(fleet[page][1], tokens, rel_tol=0.05):
+            raise SystemExit(
+                f"{page}: Stokehold embedded {fleet[page]} letters and tokens, the loop {loop[page]}"
+            )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -132,6 +159,7 @@ def measure(args: argparse.Namespace, scratch: Path, stack: contextlib.ExitStack
             figures = timed(side, folder, scratch / f"{name}-{number}", **options)
             report.add(f"{name}, round {number}" if number else f"{name}, warming up", figures)
             rates[name].append(figures["pages per second"])
+        check_same_work(*(scratch / f"{name}-{number}" for name in sides))
     ours, theirs = (statistics.median(rates[name][1:]) for name in sides)
     report.add("median pages per second", {"Stokehold": ours, "loop": theirs})
     report.add("Stokehold / loop", ours / theirs)

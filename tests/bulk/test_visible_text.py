@@ -294,6 +294,12 @@ def test_pdf(page, seen):
         assert pdf_pages(pdf) == [seen]
 
 
+def test_fields_keep_their_values_when_a_merge_has_dropped_their_form():
+    file = drawn_pdf(lines("Name:", "Yes"), widget("a", "/FT/Tx/V(Ada)"), widget("b", box("Yes"), 80, 682))
+    with extract._open_pdf(file.replace(b"/AcroForm", b"/Leftover")) as pdf:
+        assert pdf_pages(pdf) == ["Name: Ada\n☒ Yes"]
+
+
 def test_a_run_gets_this_text_and_names_what_could_not_be_read(tmp_path):
     save(tmp_path / "a.html", "<div>" * 500 + "10<sup>6</sup>")
     save(tmp_path / "b.docx", word_of_xml(item("Terms") + paragraph("<w:r><w:object/></w:r>"), **PARTS))

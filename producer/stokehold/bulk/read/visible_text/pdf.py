@@ -180,6 +180,9 @@ def _text_of(annotation: Any, form: Any) -> str:
     if kind != pdfium.FPDF_ANNOT_WIDGET:
         text = _string(pdfium.FPDFAnnot_GetStringValue, annotation, b"Contents")
         return f"[Comment: {text}]" if text and kind != pdfium.FPDF_ANNOT_FREETEXT else text
+    if not form:  # tools that merge PDFs often leave the fields and drop the form
+        state, value = (_string(pdfium.FPDFAnnot_GetStringValue, annotation, key) for key in (b"AS", b"V"))
+        return marks.check_box(state != "Off") if state else value
     field = pdfium.FPDFAnnot_GetFormFieldType(form, annotation)
     if field in (pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON):
         return marks.check_box(pdfium.FPDFAnnot_IsChecked(form, annotation))

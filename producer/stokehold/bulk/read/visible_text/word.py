@@ -18,7 +18,7 @@ MAX_XML_BYTES = 2**26
 _SCRIPTS = {"superscript": marks.RAISED, "subscript": marks.LOWERED}
 _OFF = ("0", "false", "off")
 _SYMBOL_FONTS = {font for font, _ in dingbats}
-_PART = r"(?!customXml/|.*/(glossary|media)/).*\.(xml|rels)"
+_PART = r"(?!customXml/|docProps/|.*/(glossary/|media/|stylesWithEffects)).*\.(xml|rels)"
 _TWO_DIGITS = "\ufdd6"  # stands before a number that Word pads, as in Section 1.01
 
 
