@@ -1,7 +1,64 @@
+import re
+
 import pytest
 
 from stokehold import InvalidRequest
 from tests.bulk.reading import open_input, read_rows, read_texts, rows_of, save
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "id,type,body\n1,mail,hi\n2,mail,yes\n3,text,hello there\n4,mail,no\n5,mail,bye\n",
+        "id,type,body\n\nc,text,hello there\nd,mail,no\n",
+        "id,type\nc,text,hello there\nd,mail,no\n",
+        "body\nhello\ntext\nbye\n",
+        "body\nred,text\nblue,green\n",
+    ],
+)
+def test_a_row_that_holds_the_inputs_name_does_not_become_the_header(tmp_path, saved):
+    with pytest.raises(InvalidRequest, match=r"no column is called text.*\(columns: (id, type|body)"):
+        read_rows(save(tmp_path / "a.csv", saved))
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Tickets\n",
+        "Tickets, May\n",
+        "Tickets,,\n,,\n",
+        "# text\n# input\n",
+        "All tickets\nExported,2024-05-06\n\n",
+        "Of Monday, 6 May, by hand\n\n",
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_title_is_skipped_for_its_shape(tmp_path, title, delimiter):
+    saved = title + "id,body,tag\n1,a,x\n2,b,y\n"
+    path = save(tmp_path / "a.csv", re.sub(",(?! )", delimiter, saved))
+    assert read_texts(path, column="body") == ["a", "b"]
+    with pytest.raises(InvalidRequest, match=r"\(columns: id, body, tag\)"):
+        read_rows(path)
+
+
+@pytest.mark.parametrize(
+    ("saved", "texts"),
+    [
+        ("Reviews of May\n\ntext\na\nb\n", ["a", "b"]),
+        ("text\n\nHello, world\nGood day, all\n", ["Hello, world", "Good day, all"]),
+        ("text\nred,text\nblue,green\n", ["red,text", "blue,green"]),
+        (",text\nx,a\ny,b\n", ["a", "b"]),
+        ("name, text\nAl,a\nBo,b\n", ["a", "b"]),
+        ("id;price, net;text\n1;3,5;a\n", ["a"]),
+        ("Reviews of May\n\nid,text\n", []),
+    ],
+)
+def test_a_narrow_header_is_not_taken_for_a_title(tmp_path, saved, texts):
+    assert read_texts(save(tmp_path / "a.csv", saved)) == texts
+
+
+def test_a_named_delimiter_settles_that_one_word_is_a_title(tmp_path):
+    assert read_texts(save(tmp_path / "a.csv", "Text\nname,text\nAl,a\n"), delimiter=",") == ["a"]
 
 
 def test_a_row_that_looks_like_a_header_stays_a_row(tmp_path):
@@ -33,21 +90,26 @@ def test_a_broken_quote_within_one_line_fails_only_its_row(tmp_path):
     assert third.startswith("line 4: a quote does not close")
 
 
-@pytest.mark.parametrize("layout", ["{text}", "{id}\t{text}", "{text}\t{id}", "{id}\t{text}\ttag"])
-@pytest.mark.parametrize(
-    "texts",
-    [
-        ['"Never, she said', "plain", 'a pipe of 12"'],
-        ['"Hi" she said'],
-        ["plain", '"Yes"', '"Hi" she said'],
-        ["plain", '"never closed', "last"],
-    ],
-)
-def test_each_line_of_an_unquoted_tsv_is_a_row_with_its_quotes(tmp_path, layout, texts):
-    lines = [layout.format(id=id, text=text) for id, text in [("id", "text"), *enumerate(texts)]]
-    input = open_input(save(tmp_path / "a.tsv", "\n".join(lines)))
+def tsv(layout, texts):
+    return "\n".join(layout.format(id=id, text=text) for id, text in [("id", "text"), *enumerate(texts)])
+
+
+LAYOUTS = ["{id}\t{text}", "{text}\t{id}", "{id}\t{text}\ttag"]
+
+
+@pytest.mark.parametrize("layout", ["{text}", *LAYOUTS])
+@pytest.mark.parametrize("others", [[], ['"Hi" she said', 'say "no"', "plain"], ['"never closed']])
+def test_a_tsv_cell_loses_only_quotes_that_enclose_it_whatever_the_other_rows_hold(tmp_path, layout, others):
+    path = save(tmp_path / "a.tsv", tsv(layout, [*others, '"quoted whole"', '"a ""b"""', *others]))
+    assert read_texts(path) == [*others, "quoted whole", 'a "b"', *others]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quotes_do_not_join_whole_rows_of_a_tsv(tmp_path, layout):
+    texts = ['"Never, she said', "plain", 'a pipe of 12"']
+    input = open_input(save(tmp_path / "a.tsv", tsv(layout, texts)))
     assert [row["input"] for row in rows_of(input)] == texts
-    assert input.notes == ["a.tsv: its quotes do not enclose cells, so they are kept and each line is a row"]
+    assert input.notes == ["a.tsv: lines 2 to 4 are a row each; with the format csv, quotes would join them"]
 
 
 @pytest.mark.parametrize(
@@ -56,15 +118,21 @@ def test_each_line_of_an_unquoted_tsv_is_a_row_with_its_quotes(tmp_path, layout,
         ('id\ttext\r\n1\t"""Hi"" she said"\r\n2\t"two\nlines"\r\n', ['"Hi" she said', "two\nlines"]),
         ('id\ttext\n1\t"a, b"\n2\t"a\tb"\n', ["a, b", "a\tb"]),
         ('"text"\n"two\nlines"\n', ["two\nlines"]),
-        ('text\n"two\nlines"\n"12"""\n', ["two\nlines", '12"']),
     ],
 )
 def test_a_tsv_that_a_spreadsheet_quoted_loses_its_quotes(tmp_path, saved, texts):
     assert read_texts(save(tmp_path / "a.tsv", saved)) == texts
 
 
-def test_the_format_csv_settles_that_one_column_is_quoted(tmp_path):
-    assert read_texts(save(tmp_path / "a.tsv", 'text\n"two\nlines"\n'), format="csv") == ["two\nlines"]
+@pytest.mark.parametrize(
+    ("saved", "cell"), [('text\n"if a:\nb"\n', "if a:\nb"), ('id\ttext\n1\t"if a:\n\tb"\n', "if a:\n\tb")]
+)
+def test_the_format_settles_lines_that_may_be_one_cell_or_several_rows(tmp_path, saved, cell):
+    path = save(tmp_path / "a.tsv", saved)
+    with pytest.raises(InvalidRequest, match="lines 2 to 3 may hold one quoted cell, or a row each"):
+        read_rows(path)
+    assert read_texts(path, format="csv") == [cell]
+    assert read_texts(path, format="tsv") == ['"if a:', 'b"']
 
 
 @pytest.mark.parametrize(("delimiter", "saved"), [(":", "id:text\n1:a,b\n"), ("tab", "id\ttext\n1\ta,b\n")])

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest
+from stokehold.bulk.read.sources import zstd
 from tests.bulk.files import column, jsonl, parquet, records
 
 
@@ -133,6 +134,11 @@ def test_compressed_files_are_read(read, ending, compress, name, text):
     assert read(f"{name}.{ending}", compress(text)) == ["hi"]
 
 
+def test_zstd_with_the_largest_window_is_read(read):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})  # as `zstd --long=31`
+    assert read("a.txt.zst", packer.compress(b"hi\n") + packer.flush()) == ["hi"]
+
+
 @pytest.mark.parametrize(
     ("name", "saved", "cause"),
     [
@@ -143,6 +149,8 @@ def test_compressed_files_are_read(read, ending, compress, name, text):
         ("a.json", json.dumps({"text": "a", "b": [{}]}, indent=1), "one JSON object on each line"),
         ("a.parquet", "text\na\n", "a.parquet cannot be read"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read"),
+        ("a.txt.zst", zstd.compress(b"a\n" * 99)[:-2], "cannot be read"),
+        ("a.txt.zst", b"plain text", "cannot be read"),
         ("a.odt", "PK", "names no format"),
         ("a.xlsx", "PK", "a.xlsx: it is damaged"),
     ],

@@ -8,16 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
 from stokehold.bulk.plan.cutting import cut_into_tasks
+from stokehold.bulk.read.row_sizes import row_bytes
+from tests.bulk.documents import workbook
 from tests.bulk.reading import open_input, save
 
 CAPPED = """
 import json, resource, sys
 from pathlib import Path
 from stokehold import InvalidRequest
+from stokehold.bulk.read import extractors
 from tests.bulk.reading import open_input
 
 def mebibytes(field):
@@ -25,6 +29,7 @@ def mebibytes(field):
 
 resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
 resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30, 3 * 2**30))
+extractors.MAX_MEMORY_BYTES = 2**27  # of the process that opens a workbook
 before = mebibytes("VmHWM:")
 try:
     outcome = sum(map(len, open_input(sys.argv[1], **json.loads(sys.argv[2])).left_to_do()))
@@ -47,15 +52,84 @@ def repeated_documents():
     return pa.DictionaryArray.from_arrays(np.arange(4096, dtype=np.int32) % 8, documents)
 
 
-@pytest.mark.parametrize("shape", ["string", "dictionary", "list"])
-def test_parquet_that_repeats_long_texts_is_read_in_bounded_memory(tmp_path, shape):
-    texts = repeated_documents()
-    column = pa.ListArray.from_arrays(np.arange(4097, dtype=np.int32), texts) if shape == "list" else texts
-    pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=shape == "dictionary")
-    assert (tmp_path / "a.parquet").stat().st_size < 50_000
-    rows, mebibytes = read_capped(tmp_path / "a.parquet", limit=1)
+def in_lists(values):
+    return pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
+
+
+def as_messages(texts):
+    return in_lists(pa.StructArray.from_arrays([pa.repeat("user", len(texts)), texts], ["role", "content"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "shape", "options"),
+    [
+        ("a.parquet", "text", lambda texts: texts, {"store_schema": False}),
+        ("a.parquet", "text", lambda texts: texts, {}),
+        ("a.parquet", "text", in_lists, {"store_schema": False}),
+        ("a.parquet", "messages", as_messages, {}),
+        ("a.feather", "text", lambda texts: texts, {}),
+    ],
+)
+def test_a_table_that_repeats_long_texts_is_read_in_bounded_memory(tmp_path, name, column, shape, options):
+    write = pq.write_table if name == "a.parquet" else pa.feather.write_feather
+    write(pa.table({column: shape(repeated_documents())}), tmp_path / name, **options)
+    assert (tmp_path / name).stat().st_size < 50_000
+    rows, mebibytes = read_capped(tmp_path / name, task="generate", limit=1)
     assert rows == 1
     assert mebibytes < 250
+
+
+TEXTS = pa.array(["a" * 1000, None, "b" * 3000, "c"])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        TEXTS.dictionary_encode(),
+        TEXTS.cast(pa.string_view()),
+        TEXTS.cast(pa.large_binary()),
+        TEXTS.cast(pa.json_()),
+        as_messages(TEXTS.dictionary_encode()),
+        pa.MapArray.from_arrays(range(5), list("abcd"), TEXTS),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_a_rows_size_is_that_of_its_decoded_values(column):
+    sizes = row_bytes(pa.record_batch({"text": column})[1:])
+    assert list(sizes // 100) == [0, 30, 0]
+
+
+def test_an_unused_column_of_a_feather_file_is_not_unpacked(tmp_path):
+    unused = pa.ListArray.from_arrays([0, 2**27], np.zeros(2**27, np.int8))
+    pa.feather.write_feather(pa.table({"unused": unused, "text": ["a"]}), tmp_path / "a.feather", "zstd")
+    rows, mebibytes = read_capped(tmp_path / "a.feather")
+    assert rows == 1
+    assert mebibytes < 100
+
+
+@pytest.mark.parametrize(
+    ("sheet", "options", "count"),
+    [
+        ([["text"], ["a"], *[[]] * 399_997, [None] * 25 + ["stray"]], {}, 1),
+        ([["text", "unused"], *[["a", "long " * 6000]] * 8000], {}, 8000),
+        ([["text"], *[["long " * 6000]] * 8000], {"limit": 1}, 1),
+    ],
+    ids=["stray", "unused", "repeated"],
+)
+def test_a_workbook_costs_what_the_run_uses(tmp_path, sheet, options, count):
+    rows, mebibytes = read_capped(save(tmp_path / "a.xlsx", workbook(A=sheet)), **options)
+    assert rows == count
+    assert mebibytes < 120
+
+
+def test_a_bzip2_zip_is_unpacked_as_far_as_it_is_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        with archive.open("a.txt", "w") as file:
+            file.writelines([b"first\n" * 5000, *[b" " * 2**24] * 10])
+        archive.writestr(".padding", np.random.default_rng(0).bytes(50_000))
+    rows, mebibytes = read_capped(tmp_path / "a.zip", limit=1)
+    assert rows == 1
+    assert mebibytes < 100
 
 
 def compressed(path, head, block, count):

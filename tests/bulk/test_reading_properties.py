@@ -97,24 +97,14 @@ def test_a_table_is_read_as_it_was_written(tmp_path, name, table):
 @given(texts=st.lists(cells.filter(str.strip), min_size=1, max_size=12))
 def test_a_table_of_one_column_is_read_as_it_was_written(tmp_path, texts):
     with_csv({"text": texts}, tmp_path / "a.csv")
-    input = open_input(tmp_path / "a.csv")
-    if [row.get("input") for row in rows_of(input)] != texts:  # the first text is itself a header
-        assert re.search("text|prompt|input", texts[0])
-        assert "the header is on line 2" in input.notes[0]
+    assert [row.get("input") for row in read_rows(tmp_path / "a.csv")] == texts
 
 
-@seeded
-@given(table=tables())
-def test_a_tsv_quoted_only_where_it_must_be_is_read_as_written_or_the_doubt_is_named(tmp_path, table):
+@settings(seeded, max_examples=100)
+@given(table=tables(cells.filter(lambda cell: not ("\t" in cell and re.search("[\r\n]", cell)))))
+def test_a_tsv_quoted_only_where_it_must_be_is_read_as_it_was_written(tmp_path, table):
     with_csv(table, tmp_path / "a.tsv", "\t")
-    input = open_input(tmp_path / "a.tsv", keep=list(table))
-    rows = rows_of(input)
-    if any("each line is a row" in note for note in input.notes):
-        assert any(
-            "\t" in cell and re.search("[\r\n]", cell) for row in records(table) for cell in row.values()
-        )
-    else:
-        assert_same(rows, table)
+    assert_same(read_rows(tmp_path / "a.tsv", keep=list(table)), table)
 
 
 SPEECH = ['"Hi" she said', '"Never, she said', 'a pipe of 12"', "plain", "a; text; b", 'say "no" now', ""]
@@ -140,21 +130,25 @@ noise = st.sampled_from([piece.encode() for piece in [*PIECES, *"{}[]:\0"]]) | s
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=300)
 @given(
-    header=st.sampled_from([b"text\n", b"id,text\n", b"id\ttext\n", b"id, text\n", b""]), body=st.lists(noise)
+    header=st.sampled_from([b"text", b"id,text", b"id\ttext", b"id, text", b"id,body", b"body"]),
+    lines=st.lists(st.lists(noise, max_size=6).map(b"".join), max_size=6),
 )
-def test_no_line_of_a_fuzzed_table_goes_missing(tmp_path, name, header, body):
-    saved = header + b"".join(body) + b"\n" + header.replace(b"text", b"last")
+def test_no_line_of_a_fuzzed_table_goes_missing(tmp_path, name, header, lines):
+    """Each line has a mark. It is a row, or else its mark is inside a quoted cell of the row above."""
+    lines = [b"<%d>" % n + re.sub(rb"[\r\n]", b"", line) for n, line in enumerate(lines)]
     try:
-        input = open_input(save(tmp_path / name, saved))
+        input = open_input(save(tmp_path / name, b"\n".join([header, *lines])))
         rows = rows_of(input)
     except InvalidRequest as refusal:
         assert name in str(refusal)
         return
+    assert b"text" in header
     assert [row["row"] for row in rows] == list(range(1, len(rows) + 1))
-    if header:
-        assert rows[-1].get("input") == "last" or "error" in rows[-1] or input.notes
+    records = list(input._readers[0].row_records())
+    joined = sum("".join(record.cells or ()).count("\n<") for record in records)
+    assert len(rows) == len(lines) - joined
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])

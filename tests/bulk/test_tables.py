@@ -1,6 +1,5 @@
-"""Excel, JSON arrays, Arrow IPC and saved Hugging Face datasets."""
+"""JSON arrays, Arrow IPC and saved Hugging Face datasets."""
 
-import datetime
 import gzip
 import json
 
@@ -9,54 +8,7 @@ import pyarrow.feather
 import pytest
 
 from stokehold import InvalidRequest
-from tests.bulk.documents import workbook
-from tests.bulk.files import column
 from tests.bulk.reading import open_input, read_rows, read_texts, rows_of, save
-
-
-def test_a_workbook_gives_the_sheet_with_the_inputs_column_and_its_cells_types(tmp_path):
-    tickets = [
-        ["Export of May"],
-        [],
-        ["Id", "Text", "day", "price", "code"],
-        [1, "Help", datetime.date(2024, 5, 6), 1.5, "007"],
-        [],
-        [2, None, None, 2, "NA"],
-    ]
-    path = save(tmp_path / "a.xlsx", workbook(Cover=[["Read me"]], Tickets=tickets, Empty=[]))
-    input = open_input(path, keep="id,day,price,code")
-    first, second = rows_of(input)
-    kept = {"id": 1, "day": "2024-05-06", "price": 1.5, "code": "007"}
-    assert first == {"source": "a.xlsx", "row": 1, "input": "Help"} | kept
-    assert (second["row"], second["error"]) == (2, "line 6: text is missing or null")
-    assert input.notes == [
-        "a.xlsx: the header is row 3; the rows above are skipped",
-        "a.xlsx: read the sheet 'Tickets', and not Cover",
-    ]
-
-
-def test_a_folders_workbooks_are_read_on_request_and_a_damaged_one_is_one_failed_row(tmp_path):
-    whole = workbook(A=[["text"], ["a"]])
-    for name, content in {"a.xlsx": whole, "b.xlsx": whole[:500], "c.csv": "text\nc"}.items():
-        save(tmp_path / name, content)
-    input = open_input(tmp_path, format="excel")
-    a, b = rows_of(input)
-    assert (a["input"], b["source"], b["error"][:13]) == ("a", "b.xlsx", "it is damaged")
-    assert input.left_out == {"c.csv": "it is read without --format excel"}
-
-
-def test_a_workbook_is_resumed_and_updated(fleet, tmp_path):
-    path, output = (
-        save(tmp_path / "a.xlsx", workbook(A=[["id", "text"], [1, "a"], [2, "b"]])),
-        tmp_path / "out",
-    )
-    options = {"model": "m", "task": "embed", "keep": "id"}
-    fleet.client.run(path, output, limit=1, **options)
-    assert fleet.client.run(path, output, **options).resumed == 1
-    save(path, workbook(A=[["id", "text"], [0, "new"], [1, "a"], [2, "b"]]))
-    summary = fleet.client.run(path, output, update=True, **options)
-    assert (summary.resumed, summary.ok) == (2, 3)
-    assert column(output, "id") == [0, 1, 2]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -76,16 +28,33 @@ def test_each_item_of_a_json_array_is_a_row(tmp_path, name, indent):
     assert (json.loads(rows[0]["id"]), rows[0]["score"]) == (2**70, 0.1)
 
 
-@pytest.mark.parametrize("rest", ['{"text": "b', "oops]", '{"text": NaN}]', "[" * 100_000], ids=range(4))
+@pytest.mark.parametrize("rest", ['{"text": "b', "oops]", "[" * 100_000], ids=range(3))
 def test_where_a_json_array_breaks_one_failed_row_says_so(tmp_path, rest):
     first, broken = read_texts(save(tmp_path / "a.json", '[{"text": "a"}, ' + rest))
     assert first == "a"
     assert broken.startswith("the rest of the file")
 
 
-def test_an_item_that_gives_a_key_twice_fails_alone(tmp_path):
-    path = save(tmp_path / "a.json", '[{"text": "a", "text": "b"}, {"text": "c", "in": {"text": 1}}]')
-    assert read_texts(path) == ["the key 'text' is given twice", "c"]
+@pytest.mark.parametrize("piece_length", [1, 7, 2**20])
+def test_an_array_is_read_as_the_same_items_in_jsonl(tmp_path, monkeypatch, piece_length):
+    monkeypatch.setattr("stokehold.bulk.read.json_array_reader._PIECE_LENGTH", piece_length)
+    items = [
+        b'{"text": "a \\ud83d b"}',
+        b'{"text": "\\ud83d\\ude00 ], \\" [", "unused": [NaN, -Infinity, 1.5e3]}',
+        b'{"text": NaN}',
+        b'{"text": "a", "text": "b"}',
+        b'{"text": "caf\xe9"}',
+        b'{"text": "a\tb"}',
+        b'{"text": "deep", "in": ' + b"[" * 300 + b"]" * 300 + b"}",
+        b'{"text": "long", "n": ' + b"1" * 5000 + b"}",
+        b'{"text": "last", "in": {"text": 1}}',
+    ]
+    array = read_rows(save(tmp_path / "a.json", b"[" + b" ,\r\n".join(items) + b"]\n"))
+    lines = read_rows(save(tmp_path / "a.jsonl", b"\n".join(items)))
+    assert [row.get("input") for row in array] == [None, '😀 ], " [', *[None] * 6, "last"]
+    for item, line in zip(array, lines, strict=True):
+        assert item.get("input") == line.get("input")
+        assert item.get("error", "") == line.get("error", "").partition(": ")[2]
 
 
 def test_text_after_a_json_array_is_not_dropped_in_silence(tmp_path):

@@ -24,12 +24,18 @@ def find(name: str, columns: Iterable[str]) -> str | None:
     return name if name in matches else next(iter(matches), None)
 
 
+def spellings_of(names: Iterable[str], columns: list[str]) -> list[str]:
+    """Each of these names that is a column, once."""
+    return list(dict.fromkeys(filter(None, (find(name, columns) for name in names))))
+
+
 class Cell(NamedTuple):
     """A spreadsheet's cell, which may hold 0.125 and show 12.5%."""
 
     value: Any
     shown: str | None
     error: str | None
+    is_unformatted: bool  # its format could not be followed, so `shown` is the plain value
 
 
 @dataclass(slots=True)

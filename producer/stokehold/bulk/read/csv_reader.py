@@ -1,8 +1,9 @@
 """CSV and TSV, parsed by the standard library. Every cell is text: `NA`, `null` and `007` mean themselves."""
 
 import csv
+import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,14 +11,13 @@ import pyarrow as pa
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, fold, is_text, not_text
 from stokehold.bulk.read.csv_header import NO_DELIMITER, Header, find_header, read_head
-from stokehold.bulk.read.partitions import partition_values
-from stokehold.bulk.read.prompts import Prompts
 from stokehold.bulk.read.readers import Reader
 from stokehold.bulk.read.sources import Source
+from stokehold.bulk.read.titles import fits
 from stokehold_core.jobs.errors import InvalidRequest
 
 MAX_ROW_LENGTH = 2**23  # characters
-_VOTERS = 100_000  # records, from a TSV's first quote on, that decide whether it is quoted
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _QUOTING = 'put the whole cell in quotes, and write a quote inside it as ""'
 
 
@@ -37,21 +37,18 @@ class CsvReader(Reader):
         # The module's own limit is 128 KiB a cell, and can be set only for the whole process.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
         self.name, self.source = source.name, source
-        prompts, from_folders = Prompts(options), partition_values(source)
-        given = [name for name in prompts.named if fold(name) in from_folders]
         head = read_head(source)
-        header = find_header(self.name, head, options.delimiter, lambda cells: prompts.fits(cells + given))
+        header = find_header(self.name, head, options.delimiter)
         if header is None and any(line.strip() for line in source.lines(MAX_ROW_LENGTH, newline="")):
             raise InvalidRequest(f"{self.name}: its first lines are blank: move the header to the top")
         self.header = header or Header(0, 0, NO_DELIMITER, [])
         self.columns = self.header.columns
         self.schema = pa.schema([(name, pa.string()) for name in self.columns])
 
-        header_text = "".join(head[self.header.start : self.header.end])
-        after_delimiters = header_text.split(self.header.delimiter)[1:]
-        self._is_padded = bool(after_delimiters) and all(cell.startswith(" ") for cell in after_delimiters)
         is_tsv = source.format == "tsv" if len(self.columns) == 1 else self.header.delimiter == "\t"
-        self._may_be_unquoted = is_tsv and not header_text.startswith('"')
+        quotes_all = bool(header) and head[self.header.start].startswith('"')
+        self._may_be_unquoted = is_tsv and not quotes_all and options.format != "csv"
+        self._is_named_tsv = options.format == "tsv"
 
         self._notes: dict[str, str] = {}  # by subject, since a file may be read more than once
         if any(line.strip() for line in head[: self.header.start]):
@@ -74,10 +71,8 @@ class CsvReader(Reader):
             if record.cells and not fault:
                 row = [record.cells[at] for at in positions]
                 if not (text.isascii() or all(map(is_text, row))):
-                    row, fault = (
-                        [cell if is_text(cell) else None for cell in row],
-                        not_text(self.source.encoding),
-                    )
+                    row = [cell if is_text(cell) else None for cell in row]
+                    fault = not_text(self.source.encoding)
             if fault:
                 unreadable[len(rows)] = fault
             rows.append(row)
@@ -95,18 +90,17 @@ class CsvReader(Reader):
         return Chunk(batch.remove_column(0), unreadable)
 
     def _fault(self, record: Record) -> str | None:
-        """Empty cells at the end of a row, or of the header, do not count."""
         cells, width = record.cells, len(self.columns)
         if cells is None:
             return f"line {record.line}: a quote does not close at the end of its cell: {_QUOTING}"
-        if len(cells) != width and (any(cells[width:]) or any(self.columns[len(cells) :])):
+        if len(cells) != width and not fits(cells, self.columns):
             return f"the header has {width} cells, but this row has {len(cells)}: check its quotes"
         return None
 
     def row_records(self) -> Iterator[Record]:
         """The records that are rows. Refuses the file where it cannot tell which line starts the next."""
         rows = empty = first_empty = 0
-        for record in self._tsv_records() if self._may_be_unquoted else self._records(self.header.end):
+        for record in self._tsv_records() if self._may_be_unquoted else self._records():
             if record.cells is None:
                 self._check_is_one_line(record, rows + 1)
             elif is_blank(record.cells, len(self.columns)):
@@ -129,28 +123,22 @@ class CsvReader(Reader):
                 f"(read as far as line {record.line + len(record.lines) - 1}): {_QUOTING}"
             )
 
-    def _records(self, skipped_lines: int, *, quoted: bool = True) -> Iterator[Record]:
-        """A record over the limit is the last."""
+    def _records(self) -> Iterator[Record]:
+        lines = islice(self.source.lines(MAX_ROW_LENGTH, newline=""), self.header.end, None)
         taken: list[str] = []  # the lines of the record that is being parsed
         length = 0
 
-        def lines() -> Iterator[str]:
+        def take_line() -> str:
             nonlocal length
-            for line in islice(self.source.lines(MAX_ROW_LENGTH, newline=""), skipped_lines, None):
-                taken.append(line)
-                length += len(line)
-                if length > MAX_ROW_LENGTH:
-                    raise csv.Error
-                yield line
+            taken.append(next(lines))
+            length += len(taken[-1])
+            if length > MAX_ROW_LENGTH:
+                raise csv.Error
+            return taken[-1]
 
-        reader = csv.reader(
-            lines(),
-            delimiter=self.header.delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=self._is_padded,
-            strict=True,
-        )
-        number = skipped_lines + 1
+        delimiter, is_padded = self.header.delimiter, self.header.is_padded
+        reader = csv.reader(iter(take_line, ""), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+        number = self.header.end + 1
         while True:
             try:
                 cells = next(reader)
@@ -162,37 +150,37 @@ class CsvReader(Reader):
             number, taken, length = number + len(taken), [], 0
 
     def _tsv_records(self) -> Iterator[Record]:
-        """Spreadsheets quote a TSV's cells, and most other programs never do. The first quotes tell which."""
-        records = self._records(self.header.end)
-        for record in records:
-            if '"' in record.text:
-                break
-            yield record
-        else:
-            return
-        above = record.line - 1
-        if sum(map(self._vote, islice(self._records(above), _VOTERS))) < 0:
-            self._notes["quotes"] = "its quotes do not enclose cells, so they are kept and each line is a row"
-            yield from self._records(above, quoted=False)
-            return
-        for later in chain([record], records):
-            if len(later.lines) > 1 and self._vote(later) < 0:
-                self._notes["quotes"] = f"the quote on line {later.line} joins lines that could be rows"
-            yield later
+        """Spreadsheets quote some cells of a TSV. Most programs never do, so a stray quote is text."""
+        for record in self._records():
+            if self._fault(record) or (len(record.lines) > 1 and self._joins_rows(record)):
+                for number, line in enumerate(record.lines, record.line):
+                    yield Record(
+                        number, [line], self._tsv_cells(line) if len(line) <= MAX_ROW_LENGTH else None
+                    )
+            else:
+                yield record
 
-    def _vote(self, record: Record) -> int:
-        """1 if only a program that quotes would write this, -1 if it looks unquoted, and else 0."""
-        if '"' not in record.text:
-            return 0
-        if record.cells is None:
-            return -1
-        with_quotes = [cell for cell in record.cells if '"' in cell]
-        if any('"' + cell.replace('"', '""') + '"' in record.text for cell in with_quotes):
-            return 1
-        widths = {len(line.split(self.header.delimiter)) for line in (record.lines[0], record.lines[-1])}
-        if widths != {len(self.columns)} and not self._fault(record):
-            return 1  # its lines make a row only if the quotes enclose cells
-        return -1 if with_quotes or len(record.lines) > 1 else 0
+    def _joins_rows(self, record: Record) -> bool:
+        """Whether the lines where its quote opens and closes are whole rows by themselves."""
+        first, last = self._tsv_cells(record.lines[0]), self._tsv_cells(record.lines[-1])
+        if not (fits(first, self.columns) and fits(last, self.columns)):
+            return False
+        lines = f"lines {record.line} to {record.line + len(record.lines) - 1}"
+        # With one column any line is a whole row, and one that starts with a tab may be indented text.
+        if (len(self.columns) == 1 or not last[0]) and not self._is_named_tsv:
+            raise InvalidRequest(
+                f"{self.name}: {lines} may hold one quoted cell, or a row each: "
+                "give the format csv for one cell, or tsv for a row each"
+            )
+        self._notes.setdefault(
+            "quotes", f"{lines} are a row each; with the format csv, quotes would join them"
+        )
+        return True
+
+    def _tsv_cells(self, line: str) -> list[str]:
+        cells = line.rstrip("\r\n").split(self.header.delimiter)
+        cells = [cell.lstrip(" ") for cell in cells] if self.header.is_padded else cells
+        return [cell[1:-1].replace('""', '"') if _QUOTED_CELL.fullmatch(cell) else cell for cell in cells]
 
 
 def is_blank(cells: list[str], width: int) -> bool:

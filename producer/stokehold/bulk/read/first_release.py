@@ -8,13 +8,14 @@ import orjson
 
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.chunks import find, fold
-from stokehold.bulk.read.csv_header import DELIMITERS, HEADER_LINES
+from stokehold.bulk.read.csv_header import DELIMITERS
 from stokehold.bulk.read.csv_reader import CsvReader, is_blank
 from stokehold.bulk.read.json_array_reader import JsonArrayReader
 from stokehold.bulk.read.line_readers import JsonlReader
 from stokehold.bulk.read.prompts import Prompts
 from stokehold.bulk.read.readers import Reader, reading
 from stokehold.bulk.read.sources import Source
+from stokehold.bulk.read.titles import HEADER_LINES
 
 READER_VERSION = 2
 _OLD_NO_DELIMITER = "\x1f"

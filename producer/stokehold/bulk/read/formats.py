@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stokehold.bulk.options import RunOptions
+from stokehold.bulk.read.arrow_reader import ArrowReader
 from stokehold.bulk.read.audio_reader import AudioReader
 from stokehold.bulk.read.csv_reader import CsvReader
 from stokehold.bulk.read.document_reader import DocumentReader
@@ -13,8 +14,8 @@ from stokehold.bulk.read.json_array_reader import JsonArrayReader, holds_json_ar
 from stokehold.bulk.read.line_readers import JsonlReader, TextReader
 from stokehold.bulk.read.parquet_reader import ParquetReader
 from stokehold.bulk.read.readers import Reader
+from stokehold.bulk.read.sheet_reader import SheetReader
 from stokehold.bulk.read.sources import CODECS, Source, ending
-from stokehold.bulk.read.table_readers import ArrowReader, ExcelReader
 
 NO_FORMAT = "its ending names no format"
 
@@ -49,12 +50,18 @@ FORMATS = {
     "csv": FileFormat((".csv",), CsvReader),
     "tsv": FileFormat((".tsv",), CsvReader),
     "text": FileFormat((".txt", ".text"), _plain(TextReader)),
-    "excel": FileFormat(_WORKBOOK_ENDINGS, ExcelReader, _EXCEL, ("python_calamine",)),
+    "excel": FileFormat(
+        _WORKBOOK_ENDINGS, SheetReader, _EXCEL, ("python_calamine_plus", "xlfmt", "xlrd", "anydoc")
+    ),
     "arrow": FileFormat((".arrow", ".arrows", ".feather", ".ipc"), _plain(ArrowReader), _ARROW),
     "document": FileFormat(_PROSE_ENDINGS, _plain(DocumentReader), _DOCUMENTS),
-    "html": FileFormat((".html", ".htm"), _plain(DocumentReader), _DOCUMENTS, ("inscriptis", "w3lib")),
-    "word": FileFormat((".docx",), _plain(DocumentReader), _DOCUMENTS, ("mammoth", "inscriptis")),
-    "pdf": FileFormat((".pdf",), _plain(DocumentReader), _DOCUMENTS, ("pypdfium2",)),
+    "html": FileFormat(
+        (".html", ".htm"), _plain(DocumentReader), _DOCUMENTS, ("turbohtml", "w3lib", "roman_numerals")
+    ),
+    "word": FileFormat(
+        (".docx",), _plain(DocumentReader), _DOCUMENTS, ("anydoc", "lxml", "mammoth", "roman_numerals")
+    ),
+    "pdf": FileFormat((".pdf",), _plain(DocumentReader), _DOCUMENTS, ("pypdfium2", "roman_numerals")),
     "image": FileFormat(_IMAGE_ENDINGS, _plain(ImageReader), _IMAGES, ("PIL",)),
     "pages": FileFormat((".pdf",), _plain(ImageReader), _IMAGES, ("pypdfium2", "PIL")),
     "geotiff": FileFormat((".tif", ".tiff"), _plain(GeotiffReader), _SCENES),

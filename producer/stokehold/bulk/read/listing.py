@@ -4,9 +4,11 @@ import glob
 import os
 import posixpath
 import re
+import weakref
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
@@ -20,7 +22,14 @@ from stokehold.bulk.options import Format, RunOptions
 from stokehold.bulk.places import Place
 from stokehold.bulk.read.formats import NO_FORMAT, format_of, why_left_out
 from stokehold.bulk.read.readers import reading
-from stokehold.bulk.read.sources import Member, Source, ending, max_unpacked_bytes, unpacks_too_far
+from stokehold.bulk.read.sources import (
+    Member,
+    Source,
+    ending,
+    max_unpacked_bytes,
+    open_unchanged,
+    unpacks_too_far,
+)
 from stokehold_core.jobs.errors import InvalidRequest
 
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified", "created")
@@ -170,7 +179,7 @@ class Listing:
 
     def _members(self, archive: Source) -> list[Source]:
         """A zip archive is a folder. If it holds one file, that file goes by the archive's name."""
-        opened = partial(self._open_archive, archive.place)
+        opened = partial(self._open_archive, archive.place, archive.stamp)
         with reading(archive.name):
             files = [info for info in opened().infolist() if not info.is_dir()]
         if sum(info.file_size for info in files) > max_unpacked_bytes(archive.size):
@@ -201,8 +210,11 @@ class Listing:
         return sources
 
 
-def _open_archive(place: Place) -> zipfile.ZipFile:
-    return zipfile.ZipFile(place.path if place.is_local else place.open())
+def _open_archive(place: Place, stamp: str) -> zipfile.ZipFile:
+    with ExitStack() as opened:
+        archive = zipfile.ZipFile(opened.enter_context(open_unchanged(place, stamp)))
+        weakref.finalize(archive, opened.pop_all().close)
+    return archive
 
 
 def _hidden_part(name: str) -> str | None:

@@ -1,19 +1,19 @@
 """From files to their readers, and what the options for documents, images and chunks add to a run."""
 
+from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.places import Place
 from stokehold.bulk.read.chunked_reader import CHUNK_COLUMNS, ChunkedReader, ModelRoom, own_name
-from stokehold.bulk.read.chunks import find
+from stokehold.bulk.read.chunks import Chunk, find
 from stokehold.bulk.read.document_reader import PAGE
 from stokehold.bulk.read.extractors import UnreadableFile
 from stokehold.bulk.read.formats import FORMATS, asking_for, format_of
 from stokehold.bulk.read.image_readers import ImageColumnReader
 from stokehold.bulk.read.readers import Reader, reading
 from stokehold.bulk.read.sources import Source
-from stokehold.bulk.read.table_readers import UnreadableReader
 from stokehold_core.extras import require_modules
 from stokehold_core.jobs.errors import InvalidRequest
 
@@ -42,8 +42,18 @@ def open_readers(sources: list[Source], options: RunOptions) -> list[Reader]:
     for name, reason in reasons.items():
         if columns is None:
             raise InvalidRequest(f"{name}: {reason}")
-        readers[name] = UnreadableReader(name, reason, columns)
+        readers[name] = _UnreadableReader(name, reason, columns)
     return [readers[source.name] for source in sources]
+
+
+class _UnreadableReader(Reader):
+    """A table that cannot be opened is one failed row. It borrows the columns of one that can."""
+
+    def __init__(self, name: str, reason: str, columns: list[str]) -> None:
+        self.name, self._reason, self.columns, self.rows = name, reason, columns, 1
+
+    def chunks(self, columns: list[str]) -> Iterator[Chunk]:
+        yield Chunk([{}], {0: self._reason})
 
 
 def with_images_or_chunks(readers: list[Reader], options: RunOptions, room: ModelRoom | None) -> list[Reader]:

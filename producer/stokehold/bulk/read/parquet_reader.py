@@ -6,8 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stokehold.bulk.read.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, find, not_text
+from stokehold.bulk.read.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, not_text, spellings_of
 from stokehold.bulk.read.readers import Reader
+from stokehold.bulk.read.row_sizes import cuts, row_bytes
 from stokehold.bulk.read.sources import Source, max_unpacked_bytes, unpacks_too_far
 
 _READ_BYTES = 2**26  # what one read may decode to, if every value in it is as long as can be
@@ -25,7 +26,7 @@ class ParquetReader(Reader):
             self.rows = file.metadata.num_rows
 
     def chunks(self, columns: list[str]) -> Iterator[Chunk]:
-        present = list(dict.fromkeys(filter(None, (find(name, self.columns) for name in columns))))
+        present = spellings_of(columns, self.columns)
         with self._source.open() as stored:
             # Without these settings Arrow holds a whole row group, which may be the whole file.
             file = pq.ParquetFile(
@@ -66,12 +67,17 @@ def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:
     rows = size = 0
     for batch in batches:
         held.append(batch)
-        rows, size = rows + len(batch), size + _decoded_bytes(batch)
+        rows, size = rows + len(batch), size + int(row_bytes(batch).sum())
         if rows >= CHUNK_ROWS or size >= CHUNK_BYTES:
-            yield _checked(pa.concat_batches(held))
+            yield from _cut(held)
             held, rows, size = [], 0, 0
     if rows:
-        yield _checked(pa.concat_batches(held))
+        yield from _cut(held)
+
+
+def _cut(batches: list[pa.RecordBatch]) -> Iterator[Chunk]:
+    batch = pa.concat_batches(batches)
+    return (_checked(batch[rows]) for rows in cuts(row_bytes(batch), 2 * CHUNK_BYTES))
 
 
 def _checked(batch: pa.RecordBatch) -> Chunk:
@@ -88,11 +94,3 @@ def _checked(batch: pa.RecordBatch) -> Chunk:
         kept = [None if index in unreadable else index for index in range(len(batch))]
         return Chunk(batch.take(pa.array(kept, pa.int64())), unreadable)
     return Chunk(batch)
-
-
-def _decoded_bytes(batch: pa.RecordBatch) -> int:
-    plain = (
-        column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
-        for column in batch.columns
-    )
-    return sum(column.get_total_buffer_size() for column in plain)

@@ -1,5 +1,6 @@
 """What every reader gives, and the reader of data in memory. A row that cannot be read keeps its place."""
 
+import errno
 import lzma
 import zipfile
 import zlib
@@ -10,10 +11,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.read.chunks import CHUNK_ROWS, Chunk
+from stokehold.bulk.read.chunks import CHUNK_ROWS, Chunk, spellings_of
+from stokehold.bulk.read.row_sizes import cuts, row_bytes
+from stokehold.bulk.read.sources import InputChanged, zstd
 from stokehold_core.jobs.errors import InvalidRequest
 
-_DAMAGE = (OSError, EOFError, pa.ArrowException, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    pa.ArrowException,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    zipfile.BadZipFile,
+)
+# Of data in memory. It is high because a checkpoint knows such data by its chunks, which had no such bound.
+_DATA_CHUNK_BYTES = 2**27
 
 
 class Reader:
@@ -47,6 +60,8 @@ def reading(name: str) -> Iterator[None]:
     except NotImplementedError as error:  # a rare compression or type
         raise _refusal(name, error, "save it again in a more common form") from None
     except _DAMAGE as error:
+        if getattr(error, "errno", None) == errno.EBUSY:  # s3fs, for an object that has been replaced
+            raise InputChanged(name) from None
         raise _refusal(name, error, "check that it is whole, and of the kind that its ending says") from None
 
 
@@ -79,7 +94,14 @@ class DataReader(Reader):
         self._rest = chunks
 
     def chunks(self, columns: list[str]) -> Iterator[Chunk]:
-        return chain([self.first] if len(self.first) else [], self._rest)
+        for chunk in chain([self.first] if len(self.first) else [], self._rest):
+            if isinstance(chunk.data, list):
+                yield chunk
+            else:
+                sizes = row_bytes(
+                    chunk.data.select(list(map(self.columns.index, spellings_of(columns, self.columns))))
+                )
+                yield from (Chunk(chunk.data[rows]) for rows in cuts(sizes, _DATA_CHUNK_BYTES))
 
     def preview(self, columns: list[str]) -> Iterator[Chunk]:
         """The first chunk stands for the rest."""

@@ -1,11 +1,14 @@
 """One file of an input: how it is opened, and whether it has changed."""
 
 import bz2
+import copy
 import gzip
 import hashlib
 import io
 import lzma
+import os
 import posixpath
+import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +22,11 @@ from stokehold.bulk.places import Place
 from stokehold.bulk.read.chunks import not_text
 from stokehold_core.jobs.errors import InvalidRequest
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _HASHED_BYTES = 2**26  # a larger input is known by its files' sizes and times, to spare a second reading
 
 # A file may unpack to this many times its size, or to this many bytes if that is more.
@@ -29,12 +37,17 @@ def _open_with_arrow(codec: str, file: IO[bytes]) -> IO[bytes]:
     return io.BufferedReader(pa.CompressedInputStream(file, codec))
 
 
+def _open_zstd(file: IO[bytes]) -> Any:
+    """With the largest window, as `zstd --long=31` writes."""
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
 CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": partial(_open_with_arrow, "zstd"),
-    ".zstd": partial(_open_with_arrow, "zstd"),
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
     ".lz4": partial(_open_with_arrow, "lz4"),
     ".br": partial(_open_with_arrow, "brotli"),
 }
@@ -54,12 +67,53 @@ def unpacks_too_far(name: str) -> InvalidRequest:
     )
 
 
+class InputChanged(InvalidRequest):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} changed during the run: update the output, or overwrite it")
+
+
+class _UnchangedFile(io.FileIO):
+    """Gives no byte that was saved after the file was listed, so that two versions never mix."""
+
+    def __init__(self, path: str, stamp: str) -> None:
+        super().__init__(path)
+        self._stamp = stamp
+
+    def readinto(self, buffer: Any) -> int | None:
+        count = super().readinto(buffer)
+        if self._stamp and str(os.fstat(self.fileno()).st_mtime) != self._stamp:
+            raise InputChanged(os.path.basename(self.name))
+        return count
+
+    readall = io.RawIOBase.readall  # FileIO's own would not go through readinto
+
+
+def open_unchanged(place: Place, stamp: str) -> IO[bytes]:
+    if place.is_local:
+        return io.BufferedReader(_UnchangedFile(place.path, stamp))
+    file = place.open()
+    # Once it is open, s3fs itself asks for that version in every read.
+    if "s3" in place.fs.protocol and stamp not in ("", file.details.get("ETag", stamp)):  # type: ignore[attr-defined]
+        file.close()
+        raise InputChanged(place.name)
+    return file
+
+
 @dataclass(frozen=True, slots=True)
 class Member:
     """A file in a zip archive."""
 
     archive: Callable[[], zipfile.ZipFile]
     info: zipfile.ZipInfo
+
+    def open(self, opened: ExitStack) -> IO[bytes]:
+        if self.info.compress_type != zipfile.ZIP_BZIP2:
+            return self.archive().open(self.info)
+        # zipfile would unpack gigabytes in one read. Its checksum is lost, but bzip2 has its own.
+        stored = copy.copy(self.info)
+        stored.compress_type, stored.file_size = zipfile.ZIP_STORED, stored.compress_size
+        del stored.CRC
+        return bz2.open(opened.enter_context(self.archive().open(stored)))
 
 
 @dataclass(slots=True)
@@ -77,9 +131,9 @@ class Source:
     def open(self) -> Iterator[IO[bytes]]:
         with ExitStack() as opened:
             if self.member:
-                file, name = self.member.archive().open(self.member.info), self.member.info.filename
+                file, name = self.member.open(opened), self.member.info.filename
             else:
-                file, name = self.place.open(), self.place.name
+                file, name = open_unchanged(self.place, self.stamp), self.place.name
             self._stored = opened.enter_context(file)
             if decompress := CODECS.get(ending(name)):
                 file = opened.enter_context(decompress(file))
@@ -94,11 +148,14 @@ class Source:
 
     def lines(self, limit: int, newline: str | None) -> Iterator[str]:
         """A line over the limit is cut just past it, and the caller must refuse it."""
+        return self.pieces(lambda text: text.readline(limit + 1), newline)
+
+    def pieces(self, read: Callable[[io.TextIOWrapper], str], newline: str | None) -> Iterator[str]:
         allowance = max_unpacked_bytes(self.size)
         with self.open_text(newline) as text:
-            while line := text.readline(limit + 1):
-                yield line
-                allowance -= len(line)
+            while piece := read(text):
+                yield piece
+                allowance -= len(piece)
                 if allowance < 0:
                     raise unpacks_too_far(self.name)
 

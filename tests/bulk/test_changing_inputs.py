@@ -1,0 +1,78 @@
+"""An input that is saved during its run gives one version, or a stop that says that it changed."""
+
+import json
+import os
+import zipfile
+
+import fsspec
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from stokehold import InvalidRequest
+from tests.bulk.documents import workbook
+from tests.bulk.reading import open_input, rows_of, save
+
+ROWS = 20_000
+
+
+def write(path, version):
+    """In place, and always with the same size."""
+    texts = [f"{version} {number:0100}" for number in range(ROWS)]
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"text": texts}), path, row_group_size=4096, compression="none")
+    elif path.suffix == ".feather":
+        pa.feather.write_feather(pa.table({"text": texts}), path, "uncompressed", chunksize=4096)
+    elif path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("a.txt", "\n".join(texts))
+    else:
+        save(path, json.dumps(texts) if path.suffix == ".json" else "\n".join(["text", *texts]))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.json", "a.zip", "a.parquet", "a.feather"])
+def test_a_file_that_is_saved_in_place_stops_its_run(tmp_path, name):
+    pieces = open_input(write(tmp_path / name, "old")).left_to_do()
+    texts = list(next(pieces).inputs)
+    write(tmp_path / name, "new")
+    with pytest.raises(InvalidRequest, match=f"{name} changed during the run"):
+        texts.extend(text for piece in pieces for text in piece.inputs)
+    assert not any(text.startswith("new") for text in texts)
+
+
+def test_a_file_that_is_replaced_while_it_is_open_gives_its_old_rows(tmp_path):
+    pieces = open_input(write(tmp_path / "a.csv", "old")).left_to_do()
+    first = next(pieces)
+    os.replace(write(tmp_path / "b.csv", "new"), tmp_path / "a.csv")
+    assert [text[:3] for piece in (first, *pieces) for text in piece.inputs] == ["old"] * ROWS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_file_that_is_replaced_before_its_turn_stops_the_run(tmp_path, name):
+    old, new = (workbook(A=[["text"], [text]]) if "xlsx" in name else f"text\n{text}" for text in "ab")
+    input = open_input(save(tmp_path / name, old))
+    os.replace(save(tmp_path / "draft", new), tmp_path / name)
+    with pytest.raises(InvalidRequest, match=f"{name} changed during the run"):
+        rows_of(input)
+
+
+def test_a_linked_file_is_not_taken_for_a_changed_one(tmp_path):
+    (tmp_path / "in").mkdir()
+    os.utime(save(tmp_path / "a.txt", "a"), (1, 1))
+    (tmp_path / "in" / "b.txt").symlink_to(tmp_path / "a.txt")
+    for input in ("in", "in/b.txt", "in/*.txt"):
+        assert [row["input"] for row in rows_of(open_input(tmp_path / input))] == ["a"]
+
+
+@pytest.mark.parametrize("is_listed_again", [False, True])
+def test_an_object_that_is_replaced_on_s3_stops_the_run(s3, is_listed_again):
+    fs, path = fsspec.url_to_fs(f"{s3}/in/a.txt")
+    fs.pipe_file(path, b"old")
+    input = open_input(f"{s3}/in")
+    fs.call_s3("put_object", Bucket=path.split("/")[0], Key=path.split("/", 1)[1], Body=b"new")
+    if is_listed_again:
+        fs.invalidate_cache()
+    with pytest.raises(InvalidRequest, match=r"a\.txt changed during the run"):
+        rows_of(input)
