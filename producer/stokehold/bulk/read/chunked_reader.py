@@ -93,19 +93,20 @@ class ChunkedReader(Reader):
         added = [spelling, *CHUNK_COLUMNS, *([PAGE.name] if chunk.page_starts else [])]
         sizes = _row_sizes(rest)
 
-        def pieces() -> Iterator[tuple[int, tuple[Any, ...]]]:
+        def pieces() -> Iterator[tuple[Any, ...]]:
+            """Each has its row's index, and then the added cells."""
             for index, found in enumerate(spans):
                 if not found:
-                    yield index, (None,) * len(added)
+                    yield index, *[None] * len(added)
                 for number, (start, end, page) in enumerate(found):
-                    yield index, (texts[index][start:end], number, start, end, page)
+                    yield index, texts[index][start:end], number, start, end, page
 
-        def size(piece: tuple[int, tuple[Any, ...]]) -> int:
-            return sizes[piece[0]] + len(piece[1][0] or "")
+        def size(piece: tuple[Any, ...]) -> int:
+            return sizes[int(piece[0])] + len(piece[1] or "")
 
         for some in constrained_batches(pieces(), CHUNK_BYTES, CHUNK_ROWS, size, strict=False):
-            indices, cells = zip(*some, strict=True)
-            yield _with_columns(rest, list(indices), dict(zip(added, zip(*cells, strict=True), strict=False)))
+            indices, *cells = ([piece[at] for piece in some] for at in range(1 + len(added)))
+            yield _with_columns(rest, indices, dict(zip(added, cells, strict=True)))
 
 
 def own_name(column: str) -> str:

@@ -1,6 +1,5 @@
 """PDFium reads a page's text. Each call to it costs, so only characters that may need a mark are measured."""
 
-import cmath
 import math
 import re
 from collections import Counter
@@ -91,7 +90,7 @@ class _Page:
             indices = [index for index in range(start, end) if not text[index].isspace()]
             steps = (after - before for before, after in pairwise(map(self._origin, indices)))
             if not any(step.imag and abs(step) < _WIDEST_CHARACTER for step in steps):
-                continue
+                continue  # it is level
             runs = [list(run) for _, run in groupby(indices, lambda index: self._setting(index)[:2])]
             for base, run in [*pairwise(runs), *pairwise(runs[1::-1])]:
                 if run[0] not in marked and (mark := self._script(run, base)):
@@ -117,10 +116,11 @@ class _Page:
         matrix = pdfium.FS_MATRIX()
         pdfium.FPDFText_GetMatrix(self._raw, index, matrix)
         size = pdfium.FPDFText_GetFontSize(self._raw, index) * math.hypot(matrix.c, matrix.d)
-        place = self._origin(index) * cmath.rect(1, -math.atan2(matrix.b, matrix.a))
+        place = self._origin(index) * complex(matrix.a, -matrix.b) / (math.hypot(matrix.a, matrix.b) or 1)
         return round(size, 1), round(place.imag, 1), place.real
 
     def _script(self, run: list[int], base: list[int]) -> str | None:
+        """The mark for a run of characters, if it is a little above or below the run beside it."""
         own, other = (run[0], base[-1]) if base[0] < run[0] else (run[-1], base[0])
         (size, height, along), (base_size, base_height, base_along) = map(self._setting, (own, other))
         if not base_size or abs(along - base_along) > 1.5 * base_size:
@@ -152,11 +152,12 @@ class _Page:
             pdfium.FPDFAnnot_GetRect(annotation, box)
             if not pdfium.FPDFAnnot_GetFlags(annotation) & _UNSEEN:
                 if text := _text_of(annotation, self._page.formenv):
-                    found.append((min(box.left, box.right), *sorted((box.bottom, box.top)), text))
+                    found.append((box.left, min(box.bottom, box.top), max(box.bottom, box.top), text))
                 if pdfium.FPDFAnnot_GetSubtype(annotation) == pdfium.FPDF_ANNOT_STRIKEOUT:
                     self._lines += _marked_boxes(annotation)
             pdfium.FPDFPage_CloseAnnot(annotation)
-        for left, bottom, top, text in sorted(found, key=lambda one: (-round(one[2] / 5), one[0])):
+        in_reading_order = sorted(found, key=lambda one: (-round(one[2] / 5), one[0]))
+        for left, bottom, top, text in in_reading_order:
             self._insert(text, left, bottom, top)
 
     def _insert(self, text: str, left: float, bottom: float, top: float) -> None:

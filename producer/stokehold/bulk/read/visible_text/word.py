@@ -217,10 +217,9 @@ class _Package:
     def _inherited(self, link: Any) -> list[Any]:
         """The style that this element names, and those that it is based on."""
         styles: list[Any] = []
-        while link is not None and (style := self._styles.get(link.get(f"{self._w}val"))) not in (
-            None,
-            *styles,
-        ):
+        while link is not None:
+            if (style := self._styles.get(link.get(f"{self._w}val"))) is None or style in styles:
+                break
             styles.append(style)
             link = style.find(f"{self._w}basedOn")
         return styles
