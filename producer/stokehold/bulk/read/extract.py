@@ -12,9 +12,8 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from datetime import date, time
 from functools import partial
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
@@ -167,35 +166,8 @@ def _data_url(file: bytes, format: str) -> str:
     return f"data:image/{format.lower()};base64,{pybase64.b64encode_as_string(file)}"
 
 
-def read_sheets(file: bytes) -> dict[str, list[list[Any]]]:
-    """The rows of each sheet that has any, visible sheets first."""
-    import python_calamine as calamine
-
-    try:
-        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(file))
-    except calamine.PasswordError:
-        raise Refused("it has a password: save it without one") from None
-    sheets = sorted(
-        book.sheets_metadata, key=lambda sheet: sheet.visible != calamine.SheetVisibleEnum.Visible
-    )
-    rows = {sheet.name: list(_rows(book.get_sheet_by_name(sheet.name))) for sheet in sheets}
-    return {name: found for name, found in rows.items() if found}
-
-
-def _rows(sheet: Any) -> Iterator[list[Any]]:
-    return ([_cell(value) for value in row] for row in sheet.to_python(skip_empty_area=False))
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, float):  # which is all that a workbook has for numbers
-        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
-    if isinstance(value, date | time):
-        return value.isoformat()
-    return value if isinstance(value, int) else str(value) or None
-
-
 _ACTIONS: dict[str, Callable[..., Any]] = {
-    action.__name__: action for action in (read_document, read_image, render_pages, read_sheets)
+    action.__name__: action for action in (read_document, read_image, render_pages)
 }
 
 
