@@ -22,7 +22,7 @@ def test_a_csv_has_a_header_and_a_line_for_each_row_in_order(fleet, tmp_path):
 
 
 def test_a_csv_holds_no_formula_and_the_summary_says_what_was_changed(fleet, tmp_path):
-    formulas = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1", "'=1"]
+    formulas = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", "\rx", "  =1", "'=1"]
     harmless = ["-5", "+1.5e3", "a=b", "'quoted'", -7.5]
     rows = [{"text": "=A1", "=x": value} for value in formulas + harmless]
     summary = fleet.client.run(rows, tmp_path / "out.csv", model="m", task="generate", keep="=x")

@@ -105,7 +105,7 @@ def test_a_limit_takes_the_first_rows_and_the_rest_are_sorted_on_resuming(fleet,
     fleet.client.run(source, output, limit=50, **GENERATE)
     assert [text.strip() for text in column(output, "text")] == prompts[:50]
     sent.clear()
-    (output / "_run" / "left-by-a-kill.scratch" / "spill").mkdir(parents=True)
+    (tmp_path / "out.run" / "left-by-a-kill.scratch" / "spill").mkdir(parents=True)
     assert fleet.client.run(source, output, **GENERATE).resumed == 50
     assert computed(sent) == len({prompt.split()[0] for prompt in prompts[50:]})
     assert [text.strip() for text in column(output, "text")] == prompts

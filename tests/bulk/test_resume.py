@@ -105,7 +105,7 @@ def test_changed_data_is_refused(generate, output, changed):
 )
 def test_another_format_version_or_model_revision_is_refused(generate, tmp_path, edit, cause):
     generate(["a"], tmp_path / "out")
-    checkpoint = tmp_path / "out" / "_run" / "checkpoint"
+    checkpoint = tmp_path / "out.run" / "checkpoint"
     checkpoint.write_text(json.dumps(json.loads(checkpoint.read_text()) | edit))
     with pytest.raises(InvalidRequest, match=cause):
         generate(["a"], tmp_path / "out")
@@ -157,5 +157,5 @@ def test_a_second_runner_is_locked_out(generate, tmp_path, place):
 
 
 def test_the_lock_of_a_dead_runner_on_an_object_store_lapses(generate, tmp_path):
-    fsspec.filesystem("memory").pipe_file(f"{tmp_path}/out/_run/lock", b"gone 1000")
+    fsspec.filesystem("memory").pipe_file(f"{tmp_path}/out.run/lock", b"gone 1000")
     assert generate(["a"], f"memory:/{tmp_path}/out").ok == 1

@@ -69,9 +69,9 @@ def test_any_series_of_updates_equals_a_fresh_run_and_runs_each_new_text_once(
     fleet, tmp_path_factory, versions, name
 ):
     output, had = tmp_path_factory.mktemp("update") / name, set()
-    for rows in versions:
+    for rows in ([*some, "e"] for some in versions):  # an update that leaves no answer is refused
         before = fleet.engine_calls()
-        fleet.client.run(iter(rows), output, **GREEDY, update=True)
+        fleet.client.run(iter(rows), output, **GREEDY, update=True, stop_after_failures=0)
         assert fleet.engine_calls() - before == len(set(rows) - had - {""})
         fresh = afresh(fleet, rows, output)
         # The engine's own error names its job.
@@ -161,7 +161,7 @@ def test_other_parameters_run_every_row_again(update, output):
 
 def test_another_revision_of_the_model_runs_every_row_again(update, tmp_path):
     update(["a", "b"], tmp_path / "out")
-    checkpoint = tmp_path / "out" / "_run" / "checkpoint"
+    checkpoint = tmp_path / "out.run" / "checkpoint"
     checkpoint.write_text(json.dumps(json.loads(checkpoint.read_text()) | {"revisions": {"m": "old"}}))
     assert [update(["a", "b"], tmp_path / "out")[1] for _ in range(2)] == [2, 0]
 
@@ -199,7 +199,7 @@ def test_a_killed_update_leaves_the_output_whole_and_keeps_its_answers(
     (tmp_path / "gate").touch()
     words = (source, "-o", output, "--task", "generate", "--update", "--batch-size", 1)
     with command(redis_server.url, *words) as process:
-        parts = output / "_run" / "update" / "answers"
+        parts = tmp_path / "out.run" / "update" / "answers"
         eventually(lambda: sum(pq.read_metadata(part).num_rows for part in parts.glob("*.parquet")) == 2)
         process.kill()
         assert process.wait() == -signal.SIGKILL

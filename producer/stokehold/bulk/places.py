@@ -4,6 +4,7 @@ import builtins
 import os
 import posixpath
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -73,6 +74,14 @@ class Place:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    def remove_tree(self) -> None:
+        if self.is_local:
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        self.fs.invalidate_cache()
+        for path in self.fs.find(self.path):  # not fsspec's `rm`, which would read the name as a glob
+            Place(self.fs, path).remove()
+
     def publish(self, name: "Place") -> None:
         """Give this finished draft its name, so that it appears whole or not at all."""
         if self.is_local:
@@ -85,14 +94,17 @@ class Place:
 
     @contextmanager
     def replacing(
-        self, drafts: "Place", open_local: Callable[[str, str], Any] = builtins.open
+        self,
+        drafts: "Place",
+        open_local: Callable[[str, str], Any] = builtins.open,
+        publish: Callable[["Place", "Place"], None] | None = None,
     ) -> Iterator[BinaryIO]:
         """The file is written under another name, in the folder `drafts`."""
         draft = drafts / f".{secrets.token_hex(6)}.draft"
         try:
             with (open_local if draft.is_local else draft.fs.open)(draft.path, "wb") as file:
                 yield file
-            draft.publish(self)
+            (publish or Place.publish)(draft, self)
         except BaseException:
             with suppress(OSError):
                 draft.remove()

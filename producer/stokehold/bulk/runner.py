@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from stokehold.bulk.breaker import CircuitBreaker
+from stokehold.bulk.chat_default import with_chat_default
 from stokehold.bulk.dispatch import Dispatcher
 from stokehold.bulk.model_room import ask_for_room
 from stokehold.bulk.options import RunOptions
@@ -14,7 +16,6 @@ from stokehold.bulk.places import Place
 from stokehold.bulk.plan.cutting import cut_into_tasks
 from stokehold.bulk.plan.planner import Planner
 from stokehold.bulk.progress import Progress
-from stokehold.bulk.read.chunked_reader import ModelRoom
 from stokehold.bulk.read.inputs import Input
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.bulk.update.output import UpdatedOutput
@@ -24,10 +25,12 @@ from stokehold.bulk.write.output import Output
 from stokehold.bulk.write.writer import Writer
 from stokehold.session import Session
 from stokehold_core.jobs.errors import InvalidRequest, JobCancelled, JobFailed
+from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import Failure
 from stokehold_core.store.registry import by_name
 from stokehold_core.store.runs import RunState
 
+T = TypeVar("T")
 _Path = str | os.PathLike[str]
 
 _PATIENCE_SECONDS = 5
@@ -37,9 +40,16 @@ async def run(
     session: Session, input: Any, output: _Path, options: RunOptions, on_progress: OnProgress = None
 ) -> RunSummary:
     """Cancelling it frees its tasks, and keeps the rows that have ended for the next run."""
-    kind = UpdatedOutput if options.update else Output
-    destination = await asyncio.to_thread(lambda: kind(Place.at(output), locked=True))
+    destination = await asyncio.to_thread(_output_at, output, options)
     return await _Run(session, destination, options, is_batch=False).to_the_end(input, on_progress)
+
+
+def _output_at(path: _Path, options: RunOptions) -> Output:
+    output, is_update = Output(Place.at(path), locked=True), options.update
+    is_retry = options.retry_failed and options.limit is None and not options.overwrite
+    if is_retry and options.task == "generate" and (earlier := output.checkpoint.load()):
+        is_update |= earlier.has_lower_limit_than(GenerateParams.join(*options.params).max_tokens)
+    return UpdatedOutput(output.place, locked=True) if is_update else output
 
 
 async def run_batch(
@@ -88,15 +98,21 @@ class _Run:
             await self._dispatcher.close()
             await closed
             await self._progress.report(state)
-        return self._progress.final_summary()
+        cut = self._output.tally.cut if self._options.task == "generate" else 0  # else a kept column's
+        ending = {"complete": not self._input.stopped_at_limit, "cut": cut, "removed": self._output.removed}
+        return self._progress.final_summary().model_copy(update=ending)
 
     async def _open(self, data: Any, on_progress: OnProgress) -> None:
         options, store = self._options, self._session.store
         model = options.model and (await self._session.model(options.model)).name
         models = by_name(await store.models())
-        room = (
-            await self._room(model, on_progress) if model and options.task and options.chunk_tokens else None
-        )
+        deciding = with_chat_default(self._session, self._dispatcher, data, self._output, options)
+        waiting = f"no worker is ready for model {model}"
+        options = self._options = await _from_a_worker(deciding, waiting, on_progress)
+        room = None
+        if model and options.task and options.chunk_tokens:
+            asking = ask_for_room(self._dispatcher, model, options)
+            room = await _from_a_worker(asking, f"no worker of {model} has sent its tokenizer", on_progress)
         self._window.observe(await store.survey())
         loop = asyncio.get_running_loop()
         self._input = await loop.run_in_executor(
@@ -108,31 +124,15 @@ class _Run:
                 able = " and ".join(engine.kinds)
                 raise InvalidRequest(f"model {model} cannot {options.task}; it can {able}")
             origin.revisions = {model: engine.revision} if engine.revision else {}
-        await self._writer.call(self._output.open, self._input.layout, origin, options)
+        await self._writer.call(
+            self._output.open, self._input.layout, origin, options, self._input.read_whole
+        )
         again = partial(self._output.select_again, self._input.read_again)
         plans_all = self._input.can_be_read_again and "group_window" not in options.model_fields_set
         self._planner = Planner(
             self._input.layout, self._output, options.group_window, again if plans_all else None
         )
         self._progress.begin(self._input, self._planner, listed=not self._is_batch)
-
-    async def _room(self, model: str, on_progress: OnProgress) -> ModelRoom:
-        """A worker must answer this, so say what the run waits for if none does soon."""
-
-        async def say_so() -> None:
-            await asyncio.sleep(_PATIENCE_SECONDS)
-            if on_progress:
-                waiting = f"no worker of {model} has sent its tokenizer"
-                on_progress(RunSummary(seconds=_PATIENCE_SECONDS, waiting=waiting))
-
-        try:
-            async with asyncio.TaskGroup() as asking:
-                notice = asking.create_task(say_so())
-                room = await ask_for_room(self._dispatcher, model, self._options)
-                notice.cancel()
-        except BaseExceptionGroup as group:
-            raise _first_of(group) from None
-        return room
 
     async def _send_all(self, on_progress: OnProgress) -> None:
         loop = asyncio.get_running_loop()
@@ -179,14 +179,14 @@ class _Run:
             self._writer.write(layout, rows, result), self._dispatcher.free_read()
         )
         self._progress.count(errors, result.usage)
-        self._breaker.check(errors, self._output.tally.ok)
+        self._breaker.check(errors, self._output.successes)
 
     async def _isolate(self, rows: Rows, error: JobFailed | InvalidRequest) -> None:
         """A task failed as a whole. Find which of its rows are the cause."""
         if len(rows) == 1:
             failure = Failure(code=getattr(error, "code", "invalid_request"), message=str(error))
             await self._answer(rows.refused([failure]))
-            self._breaker.check([failure.message], self._output.tally.ok)
+            self._breaker.check([failure.message], self._output.successes)
             return
         # With a task for each row, the store finds a poison row in fewer engine deaths than halving takes.
         async with asyncio.TaskGroup() as singles:
@@ -199,7 +199,26 @@ class _Run:
             raise self._output.checkpoint.refusal(
                 f"it has {unread} rows that the input does not", can_update=True
             )
-        await self._writer.call(self._output.finish, self._progress.summary().rows)
+        rows, is_whole = self._progress.summary().rows, not self._input.stopped_at_limit
+        await self._writer.call(partial(self._output.finish, rows, is_whole=is_whole))
+
+
+async def _from_a_worker(answer: Awaitable[T], waiting: str, on_progress: OnProgress) -> T:
+    """Says what the run waits for, if no worker answers soon."""
+
+    async def say_so() -> None:
+        await asyncio.sleep(_PATIENCE_SECONDS)
+        if on_progress:
+            on_progress(RunSummary(seconds=_PATIENCE_SECONDS, waiting=waiting))
+
+    try:
+        async with asyncio.TaskGroup() as asking:
+            notice = asking.create_task(say_so())
+            result = await answer
+            notice.cancel()
+    except BaseExceptionGroup as group:
+        raise _first_of(group) from None
+    return result
 
 
 def _first_of(error: BaseException) -> BaseException:

@@ -1,19 +1,23 @@
-"""For work that outgrows memory: rows in a local file, and DuckDB to sort or join their keys."""
+"""For work that outgrows memory: rows in a local file, and DuckDB to sort their keys."""
 
 import glob
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from stokehold_core.jobs.errors import StokeholdError
 
-_LOOKUP_BYTES = 2**23
-_DATABASE_MEMORY = "64MB"
+_LOOKUP_BYTES = 2**25
+_KEY_GROUP_BYTES = 2**22  # smaller groups would fill the memory with the file's index
+_DATABASE_MEMORY = "256MB"
+
+Positions = NDArray[np.signedinteger[Any]]
 
 
 class RowFile:
@@ -24,6 +28,7 @@ class RowFile:
         self._file = pa.OSFile(self._path, "wb")
         self._starts = [0]  # the position of each batch's first row, and of the end
         self._offsets = [0]  # the same places, in bytes
+        self._size_bits = bytearray()  # the bit length of each row's size
 
     def add(self, table: pa.Table) -> None:
         for batch in table.select(self._schema.names).to_batches():
@@ -31,17 +36,19 @@ class RowFile:
                 stream.write_batch(batch)
             self._starts.append(self._starts[-1] + len(batch))
             self._offsets.append(self._file.tell())
+            self._size_bits += np.frexp(_sizes(batch.to_struct_array()))[1].astype(np.uint8).tobytes()
 
     def close(self) -> None:
+        self._size_bits.append(0)  # for a row of nulls
         self._file.close()
 
-    @property
-    def rows_per_lookup(self) -> int:
-        size = self._offsets[-1]
-        return max(1, _LOOKUP_BYTES * self._starts[-1] // size) if size else _LOOKUP_BYTES
+    def look_up(self, positions: Positions) -> Iterator[pa.Table]:
+        """In tables of a bounded size. A negative position gives a row of nulls."""
+        bits = np.frombuffer(self._size_bits, np.uint8)[np.maximum(positions, -1)]
+        numbers = np.cumsum(np.left_shift(1, bits, dtype=np.int64)) // _LOOKUP_BYTES
+        return map(self._take, np.split(positions, np.flatnonzero(np.diff(numbers)) + 1))
 
-    def look_up(self, positions: NDArray[np.int64]) -> pa.Table:
-        """A negative position gives a row of nulls."""
+    def _take(self, positions: Positions) -> pa.Table:
         distinct, starts = np.unique(positions[positions >= 0]), np.array(self._starts)
         numbers, firsts = np.unique(np.searchsorted(starts, distinct, "right") - 1, return_index=True)
         found = []
@@ -54,21 +61,64 @@ class RowFile:
         return pa.Table.from_batches(found, self._schema).take(order)
 
 
-@contextmanager
-def database(folder: Path, failure: str) -> Iterator[Any]:
-    """DuckDB, with a fixed memory and the rest in `folder`. Its errors are raised after `failure`."""
+def _sizes(array: pa.Array) -> Any:
+    """Each value's bytes: exact for text, and otherwise the mean."""
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if pa.types.is_struct(array.type):
+        return sum(map(_sizes, array.flatten()), np.zeros(len(array)))
+    if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return np.asarray(pc.binary_length(array).fill_null(0))
+    return array.nbytes / max(1, len(array))
+
+
+class KeyFile:
+    """Rows without their contents, in the same order as in the file that has those."""
+
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self.path, self.rows = path, 0
+        self._schema = schema
+        self._writer = pq.ParquetWriter(path, schema, use_dictionary=["source"], write_statistics=False)
+        self._pending, self._pending_bytes = [schema.empty_table()], 0
+
+    def add(self, table: pa.Table) -> None:
+        self._pending.append(table.select(self._schema.names).cast(self._schema))
+        self._pending_bytes += self._pending[-1].nbytes
+        self.rows += len(table)
+        if self._pending_bytes >= _KEY_GROUP_BYTES:
+            self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        self._writer.write_table(pa.concat_tables(self._pending))
+        self._pending, self._pending_bytes = [self._schema.empty_table()], 0
+
+
+def sorted_keys(
+    query: str, tables: Mapping[str, KeyFile | pa.Table], folder: Path, failure: str
+) -> Iterator[pa.RecordBatch]:
+    """Runs the query in a fixed memory, and the rest in `folder`. Each row of a KeyFile has a `position`."""
     import duckdb  # only a run that needs it pays for loading it
 
     limits = {"memory_limit": _DATABASE_MEMORY, "threads": 1, "temp_directory": str(folder / "spill")}
     config: dict[str, Any] = limits | {"autoinstall_known_extensions": False}
     try:
-        with duckdb.connect(config=config) as connection:
-            yield connection
+        with duckdb.connect(config=config) as duck:
+            for name, table in tables.items():
+                if isinstance(table, KeyFile):
+                    file = duck.read_parquet(glob.escape(str(table.path)), file_row_number=True)
+                    file.project("*, file_row_number as position").create_view(name)
+                else:
+                    duck.register(name, table)
+            duck.sql(query).write_parquet(str(folder / "sorted.parquet"))
     except duckdb.Error as error:
         raise StokeholdError(f"{failure}: {error}") from None
+    return _row_groups(folder / "sorted.parquet")
 
 
-def read_numbered(connection: Any, path: Path) -> Any:
-    """A Parquet file as a relation, with each row's `position`."""
-    file = connection.read_parquet(glob.escape(str(path)), file_row_number=True)
-    return file.project("*, file_row_number as position")
+def _row_groups(path: Path) -> Iterator[pa.RecordBatch]:
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        for group in range(file.num_row_groups):
+            yield from file.read_row_group(group, use_threads=False).to_batches()

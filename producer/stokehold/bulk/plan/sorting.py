@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from stokehold.bulk.plan.prefixes import sort_keys
-from stokehold.bulk.scratch import RowFile, database, read_numbered
+from stokehold.bulk.scratch import KeyFile, RowFile, sorted_keys
 from stokehold.bulk.work import Layout, Rows, Target
 
 _KEYS = pa.schema([("key", pa.binary())])
@@ -32,26 +31,25 @@ class DiskSort:
         fields = {"carried": pa.struct(carried), "content": pa.large_binary()}
         self._schema = pa.schema(fields | {"size": pa.int64(), "target": pa.int32()})
         self._rows = RowFile(folder / "rows.arrow", self._schema)
-        self._keys = pq.ParquetWriter(folder / "keys.parquet", _KEYS, write_statistics=False)
+        self._keys = KeyFile(folder / "keys.parquet", _KEYS)
 
     def add(self, rows: Rows) -> None:
         target = pa.repeat(self._targets.setdefault(rows.target, len(self._targets)), len(rows))
         columns = [rows.carried.to_struct_array(), self._layout.pack(rows), rows.sizes, target]
         self._rows.add(pa.table(columns, schema=self._schema).combine_chunks())
-        self._keys.write_table(pa.table([sort_keys(rows)], schema=_KEYS))
+        self._keys.add(pa.table([sort_keys(rows)], schema=_KEYS))
 
     def sort(self) -> None:
         self._rows.close()
         self._keys.close()
-        with database(self._folder, "cannot sort the rows by their prefixes") as duck:
-            order = read_numbered(duck, self._folder / "keys.parquet").order("key, position")
-            order.project("position").write_parquet(str(self._folder / "order.parquet"))
+        query = "select position from keys order by key, position"
+        failure = "cannot sort the rows by their prefixes"
+        self._order = sorted_keys(query, {"keys": self._keys}, self._folder, failure)
 
     def read(self) -> Iterator[Rows]:
         targets = list(self._targets)
-        with pq.ParquetFile(self._folder / "order.parquet", pre_buffer=False) as order:
-            for positions in order.iter_batches(self._rows.rows_per_lookup):
-                found = self._rows.look_up(np.asarray(positions["position"], np.int64))
+        for batch in self._order:
+            for found in self._rows.look_up(np.asarray(batch["position"])):
                 numbers = found["target"].to_numpy()
                 for number in np.unique(numbers):
                     yield self._unpacked(targets[number], found.filter(numbers == number))

@@ -1,12 +1,17 @@
-"""Finds each input row's stored answer. DuckDB does the join, on disk once it outgrows a fixed memory."""
+"""Finds each input row's stored answer.
+
+DuckDB sorts both sides by hash, on disk, and one pass pairs them. Its joins and windows would hold all the
+rows of one hash in memory.
+"""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from stokehold.bulk.scratch import database, read_numbered
+from stokehold.bulk.scratch import KeyFile, sorted_keys
 from stokehold.bulk.work import IDENTITY, ROW_HASH
 
 # A row's match is the position of its answer, or one of these.
@@ -15,65 +20,71 @@ EQUALS_ONE_TO_RUN = -2
 REFUSED = -3
 
 WANTED = pa.schema([*IDENTITY, ROW_HASH, ("is_deterministic", pa.bool_())])
-STORED = pa.schema([*IDENTITY, ROW_HASH, ("is_new", pa.bool_())])
+STORED = pa.schema([*IDENTITY, ROW_HASH, ("is_new", pa.bool_()), ("stands", pa.bool_())])
 
-# Equal rows are numbered in order, and the nth takes the nth stored answer, so sampled rows never share one.
-# A deterministic row that has none of its own takes the first.
-_MATCHES = f"""
-    with rows as (
-        select position, hash, is_deterministic,
-            row_number() over (partition by hash order by position) as nth
-        from wanted
-    ), answers as not materialized (
-        select position, hash, row_number() over (partition by hash order by is_new, source, row) as nth
+# Among equal rows come first the old answers, then the new ones, and then the rows of the input.
+_OLD, _NEW, _WANTED = range(3)
+_BY_HASH = f"""
+    select hash::varchar as hash, side, position, flag from (
+        select _row_hash::uuid as hash, is_new::tinyint as side, source, row, position, stands as flag
         from {{stored}}
-    )
-    select case
-        when rows.hash is null then {REFUSED}
-        when own.position is not null then own.position
-        when not is_deterministic or rows.nth = 1 then {TO_RUN}
-        else coalesce(first.position, {EQUALS_ONE_TO_RUN})
-    end::bigint as match
-    from rows
-    left join answers as own on own.hash = rows.hash and own.nth = rows.nth
-    left join (from answers where nth = 1) as first on first.hash = rows.hash
-    order by rows.position
+        union all
+        select _row_hash::uuid, {_WANTED}::tinyint, null, position, position, is_deterministic from wanted
+    ) as keys order by keys.hash, side, source, row
 """
 _HASHED_BY_PLACE = """(
-    select stored.position, coalesce(stored.hash, same.hash) as hash, is_new, source, row
-    from stored
-    left join (from wanted semi join unchanged using (source)) as same using (source, row)
+    select stored.* replace (coalesce(stored._row_hash, same._row_hash) as _row_hash)
+    from stored left join (from wanted semi join unchanged using (source)) as same using (source, row)
 )"""
 
 
-class KeyFile:
-    """Rows without their contents, in the same order as in the spool or the file of answers."""
-
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.path, self.rows = path, 0
-        self._schema = schema
-        self._writer = pq.ParquetWriter(path, schema, use_dictionary=["source"], write_statistics=False)
-
-    def add(self, table: pa.Table) -> None:
-        self._writer.write_table(table.select(self._schema.names).cast(self._schema))
-        self.rows += len(table)
-
-    def close(self) -> None:
-        self._writer.close()
+class Matches(NamedTuple):
+    found: NDArray[np.signedinteger[Any]]  # for each row of the input
+    removed: int  # the old rows that the input no longer has
 
 
-def match(wanted: KeyFile, stored: KeyFile, unchanged_files: list[str], into: Path) -> None:
-    """Writes one int64 for each wanted row, in order.
+def match(wanted: KeyFile, stored: KeyFile, unchanged_files: list[str], folder: Path) -> Matches:
+    """Of equal rows, the nth takes the nth answer, so sampled rows never share one.
 
+    A deterministic row that has none of its own takes the first.
     Release 0.1 stored no hashes. Its rows from `unchanged_files` take the hash of the row in their place.
     """
-    folder = into.parent
-    with database(folder, "cannot match the rows of the update") as duck:
-        for name, keys in (("wanted", wanted), ("stored", stored)):
-            read_numbered(duck, keys.path).project("*, _row_hash::uuid as hash").create_view(name)
-        duck.register("unchanged", pa.table({"source": pa.array(unchanged_files, pa.string())}))
-        query = _MATCHES.format(stored=_HASHED_BY_PLACE if unchanged_files else "stored")
-        duck.sql(query).write_parquet(str(folder / "matches.parquet"))
-    with pq.ParquetFile(folder / "matches.parquet", pre_buffer=False) as matches, into.open("wb") as out:
-        for batch in matches.iter_batches():
-            out.write(np.asarray(batch["match"], np.int64).tobytes())
+    query = _BY_HASH.format(stored=_HASHED_BY_PLACE if unchanged_files else "stored")
+    unchanged = pa.table({"source": pa.array(unchanged_files, pa.string())})
+    tables = {"wanted": wanted, "stored": stored, "unchanged": unchanged}
+    batches = sorted_keys(query, tables, folder, "cannot match the rows of the update")
+    integer = np.int32 if stored.rows < 2**31 else np.int64
+    found, answers = np.empty(wanted.rows, integer), np.empty(stored.rows + 1, integer)
+    count_answers, count_wanted, count_old = _CountInGroup(), _CountInGroup(), _CountInGroup()
+    last_hash, answers_seen, removed = None, 0, 0
+    for batch in batches:
+        hashes = np.asarray(batch["hash"].fill_null(""))
+        side, position = np.asarray(batch["side"]), np.asarray(batch["position"])
+        flag = np.asarray(batch["flag"].fill_null(False))
+        starts = hashes != np.concatenate([[last_hash], hashes[:-1]])
+        is_wanted, is_old, is_answer = side == _WANTED, side == _OLD, (side != _WANTED) & flag
+        seen = answers_seen + np.cumsum(is_answer)
+        answers[answers_seen : seen[-1]] = position[is_answer]
+        last_hash, answers_seen = hashes[-1], seen[-1]
+
+        available, nth = count_answers(is_answer, starts), count_wanted(is_wanted, starts)
+        has_own, may_share = nth <= available, flag & (nth > 1)
+        answer = answers[seen - available + np.where(has_own & is_wanted, nth - 1, 0)]
+        cases = [hashes == "", has_own, ~may_share, available > 0]
+        matches = np.select(cases, [REFUSED, answer, TO_RUN, answer], EQUALS_ONE_TO_RUN)
+        found[position[is_wanted]] = matches[is_wanted]
+        removed += int(is_old.sum() - (is_wanted & (nth <= count_old(is_old, starts))).sum())
+    return Matches(found, removed)
+
+
+class _CountInGroup:
+    """How many rows are chosen from the start of each row's group up to that row, across batches."""
+
+    def __init__(self) -> None:
+        self._last = 0
+
+    def __call__(self, is_chosen: NDArray[np.bool_], starts: NDArray[np.bool_]) -> NDArray[np.int64]:
+        total = self._last + np.cumsum(is_chosen)
+        counts: NDArray[np.int64] = total - np.maximum.accumulate(np.where(starts, total - is_chosen, 0))
+        self._last = counts[-1]
+        return counts

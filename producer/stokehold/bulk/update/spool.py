@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 
 from stokehold.bulk.plain_rows import PlainRows
 from stokehold.bulk.read.chunks import CHUNK_BYTES, CHUNK_ROWS
-from stokehold.bulk.update.matching import TO_RUN, WANTED, KeyFile
+from stokehold.bulk.scratch import KeyFile
+from stokehold.bulk.update.matching import WANTED
 from stokehold.bulk.work import ROW_HASH, Rows, row_contents, row_hashes
 
 
@@ -41,18 +43,19 @@ class Spool:
         self._writer.close()
         self.keys.close()
 
-    def read(self, matches: Path) -> Iterator[tuple[pa.RecordBatch, NDArray[np.int64]]]:
-        """The rows, each batch with its part of what `match` wrote."""
-        with pa.OSFile(str(self._path)) as file, matches.open("rb") as numbers:
+    def read(self, values: NDArray[Any]) -> Iterator[tuple[pa.RecordBatch, NDArray[Any]]]:
+        """The rows, each batch with its part of `values`, which has one for each row."""
+        with pa.OSFile(str(self._path)) as file:
             for batch in pa.ipc.open_stream(file):
-                yield batch, np.frombuffer(numbers.read(8 * len(batch)), np.int64)
+                yield batch, values[: len(batch)]
+                values = values[len(batch) :]
 
-    def rows_to_run(self, matches: Path) -> Iterator[Rows]:
+    def rows_to_run(self, is_to_run: NDArray[np.bool_]) -> Iterator[Rows]:
         """Gathered across batches, so that scattered changes still fill their tasks."""
         held: list[pa.RecordBatch] = []
         count = size = 0
-        for batch, found in self.read(matches):
-            if len(chosen := batch.filter(found == TO_RUN)):
+        for batch, is_chosen in self.read(is_to_run):
+            if len(chosen := batch.filter(is_chosen)):
                 held.append(chosen)
                 count, size = count + len(chosen), size + chosen.nbytes
             if count >= CHUNK_ROWS or size >= CHUNK_BYTES:

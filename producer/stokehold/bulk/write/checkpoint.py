@@ -1,18 +1,23 @@
 """What an output was made from. Which rows it holds is never recorded: the output itself says."""
 
+import math
+import secrets
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import orjson
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from stokehold.bulk.places import Place
 from stokehold_core.jobs.errors import InvalidRequest
 
 OUTPUT_VERSION = 1  # of checkpoints and outputs
+ANSWERS_VERSION = 2  # raised by a release that corrects answers, which migrations.py lists
 
 _ADVICE = "write to another output, or overwrite this one"
 _TRUNCATION = "params.truncate_prompt_tokens"
+_MAX_TOKENS = "params.max_tokens"
 # With the parameters, these decide what a given prompt's answer is. The rest decide what the prompts are.
 _OF_ANSWERS = ("model", "model's source", "task", "pool_task", "dtype", "schema", "labels", "ask's names")
 
@@ -26,14 +31,30 @@ class OtherRevision(InvalidRequest):
 
 class Origin(BaseModel):
     version: int = OUTPUT_VERSION
+    answers_version: int = ANSWERS_VERSION
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # ties a checkpoint to its output's parts
     settings: dict[str, Any]
-    files: dict[str, str]  # fingerprints
+    files: dict[str, str] | None = None  # fingerprints, which the parts' footers leave out
     chunks: list[int] = Field(default_factory=list)  # checksums, for data that has no files
     revisions: dict[str, str] = Field(default_factory=dict)  # by model
     adapted: list[str] = Field(default_factory=list)  # the models whose adapters some row has used
     reader_version: int = 1  # of the rules that turned the files into rows; release 0.1 stored none
     read_by: dict[str, str] = Field(default_factory=dict)  # the versions of Stokehold and its readers
     misreading: str | None = Field(None, exclude=True)  # where the earlier run's rules gave other rows
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_an_earlier_release(cls, given: Any, build: Callable[[Any], Self]) -> Self:
+        origin = build(given)
+        if isinstance(given, dict) and "version" in given and "answers_version" not in given:
+            origin.answers_version = 1
+            for library in ("inscriptis", "mammoth", "pypdfium2", "w3lib"):  # now in `read_by`
+                origin.settings.pop(library, None)
+            if not origin.can_update:
+                origin.adapted = list(origin.revisions)
+            elif not origin.revisions:  # a model at a bucket's URL had none
+                origin.revisions = {origin.settings["model"]: "unknown"}
+        return origin
 
     @property
     def can_update(self) -> bool:
@@ -45,11 +66,11 @@ class Origin(BaseModel):
                 return f"{name} was {was!r:.100} and is now {now!r:.100}"
         if new.misreading:
             return new.misreading
-        for name in sorted(self.files.keys() | new.files.keys()):
-            if self.files.get(name) != new.files.get(name):
-                change = (
-                    "is new" if name not in self.files else "has changed" if name in new.files else "is gone"
-                )
+        files = new.files or {}
+        then = files if self.files is None else self.files  # the rows themselves are compared instead
+        for name in sorted(then.keys() | files.keys()):
+            if (fingerprint := then.get(name)) != files.get(name):
+                change = "is new" if not fingerprint else "has changed" if name in files else "is gone"
                 return f"the input {name} {change}"
         for model in self.revisions.keys() & new.revisions.keys():
             if self.answers_differ(model, new.revisions[model]):
@@ -70,17 +91,26 @@ class Origin(BaseModel):
         """The files whose rows have the same prompts in the same places for both runs."""
         if new.misreading or self._settings_but("keep") != new._settings_but("keep"):
             return []
-        return [name for name, fingerprint in self.files.items() if new.files.get(name) == fingerprint]
+        return [name for name, _ in (self.files or {}).items() & (new.files or {}).items()]
 
     def allow_truncation(self, new: "Origin") -> None:
         """A retry may cut long rows to fit, since that changes no row that had succeeded."""
         if new.settings.get(_TRUNCATION) == -1:
             self.settings.setdefault(_TRUNCATION, -1)
 
+    def has_lower_limit_than(self, max_tokens: int | None) -> bool:
+        return bool((self.settings.get(_MAX_TOKENS) or math.inf) < (max_tokens or math.inf))
+
+    def allow_more_tokens(self, new: "Origin") -> bool:
+        """Whether the new run has a larger limit, which changes only the answers that were cut."""
+        if is_larger := self.has_lower_limit_than(new.settings.get(_MAX_TOKENS)):
+            self.settings[_MAX_TOKENS] = new.settings.get(_MAX_TOKENS)
+        return is_larger
+
     def _of_answers(self) -> "Origin":
         names = [name for name in self.settings if name in _OF_ANSWERS or name.startswith("params.")]
         settings = {name: self.settings[name] for name in names}
-        return Origin(settings=settings, files={}, revisions=self.revisions, adapted=self.adapted)
+        return Origin(settings=settings, revisions=self.revisions, adapted=self.adapted)
 
     def _settings_but(self, left_out: str) -> dict[str, Any]:
         return {
@@ -89,15 +119,29 @@ class Origin(BaseModel):
 
 
 class Checkpoint:
-    """Both of the run's threads use it."""
+    """Both of the run's threads use it. `stored_footer` gives the copy that the output's own parts hold."""
 
-    def __init__(self, state: Place, output: Place) -> None:
+    def __init__(
+        self, state: Place, output: Place, stored_footer: Callable[[], bytes | None] = lambda: None
+    ) -> None:
         self._state, self._file, self._output = state, state / "checkpoint", output
+        self._stored_footer = stored_footer
         self._guard = threading.Lock()
-        self._origin = Origin(settings={}, files={})
+        self._origin = Origin(settings={})
+
+    def exists(self) -> bool:
+        return bool(self._file.fs.exists(self._file.path) or self._stored_footer())
 
     def load(self) -> Origin | None:
-        if (stored := self._file.read()) is None:
+        """A folder that was moved has left its checkpoint behind, and may lie beside another's."""
+        own, in_parts = self._parsed(self._file.read()), self._parsed(self._stored_footer() or None)
+        return in_parts if in_parts and not (own and own.id == in_parts.id) else own
+
+    def footer(self) -> bytes:
+        return self._origin.model_dump_json(exclude={"files", "read_by"}).encode()
+
+    def _parsed(self, stored: bytes | None) -> Origin | None:
+        if stored is None:
             return None
         try:
             if (version := orjson.loads(stored)["version"]) != OUTPUT_VERSION:

@@ -14,16 +14,21 @@ import pyarrow as pa
 
 from stokehold.bulk.places import Place
 from stokehold.bulk.work import ROW_HASH, exact_json
+from stokehold.bulk.write.access import empty, put_in_place
 from stokehold.bulk.write.jsonl_sink import JsonlSink
 
 # Text that already has apostrophes before a formula gets one more, so that a reader can undo this exactly.
 _FORMULA = re.compile(r"'*(?:\s*[-=+@]|[\t\r\n])")
+# Where Excel splits at semicolons it ignores our quotes, so a cell also starts after each of these.
+# An item of a list, "- word", is left alone unless it has the marks of a call or a link.
+_LIST_ITEM = r"[-+] [^\W\d][^(|!;\r\n]*+(?![(|!])"
+_INNER_FORMULA = re.compile(rf"""(?<=[;\r\n])(?=[ \t"']*+(?!{_LIST_ITEM})[-=+@])""")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 
 class CsvSink(JsonlSink):
     def __init__(self, file: Place, state: Place, schema: pa.Schema) -> None:
-        super().__init__(state / "rows.jsonl", state, schema, locked=True)
+        super().__init__(state / "rows.jsonl", state, schema, locked=True, is_strict=False)
         self._csv = file
         self._formulas = 0
 
@@ -33,14 +38,14 @@ class CsvSink(JsonlSink):
 
     def clear(self) -> None:
         super().clear()
-        self._csv.remove()
+        empty(self._csv)
 
-    def finish(self) -> None:
-        super().finish()
+    def finish(self, *, is_whole: bool) -> None:
+        super().finish(is_whole=is_whole)
         names = [name for name in self.schema.names if name != ROW_HASH.name]
         with (
             self._file.open() as lines,
-            self._csv.replacing(self._state) as file,
+            self._csv.replacing(self._state, publish=put_in_place) as file,
             # Without the byte-order mark, Excel reads UTF-8 as the local code page.
             io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text,
         ):
@@ -55,9 +60,11 @@ class CsvSink(JsonlSink):
         return [f"cells that a spreadsheet would run as formulas got an apostrophe first: {self._formulas:,}"]
 
     def _cell(self, value: Any) -> str:
-        if not isinstance(value, str):
-            return "" if value is None else exact_json(value).decode()
-        if _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-            self._formulas += 1
-            return f"'{value}"
-        return value
+        if value is None:
+            return ""
+        text = value if isinstance(value, str) else exact_json(value).decode()
+        safe = _INNER_FORMULA.sub("'", text)
+        if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+            safe = f"'{safe}"
+        self._formulas += safe != text
+        return safe

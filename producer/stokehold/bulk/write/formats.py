@@ -4,6 +4,7 @@ import posixpath
 from typing import Literal
 
 from stokehold.bulk.places import Place
+from stokehold.bulk.write.state import state_folder
 from stokehold_core.jobs.errors import InvalidRequest
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
@@ -23,7 +24,9 @@ def output_format(output: Place) -> OutputFormat:
     if ending == "jsonl":
         return "jsonl"
     # Release 0.1.0 made a folder under any other name, and such a folder still resumes.
-    if output.fs.exists((output / "_run" / "checkpoint").path):
+    if output.fs.isdir(output.path) and output.fs.exists(
+        (state_folder(output, is_folder=True) / "checkpoint").path
+    ):
         return "parquet"
     if ending in _OTHER_FORMATS:
         choices = "name a file ending in .jsonl or .csv, or a folder for Parquet"

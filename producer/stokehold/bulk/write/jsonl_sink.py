@@ -19,19 +19,27 @@ import orjson
 import pyarrow as pa
 
 from stokehold.bulk.places import Place
-from stokehold.bulk.work import JSON, to_json
+from stokehold.bulk.work import IDENTITY, JSON, exact_json, to_json
+from stokehold.bulk.write.access import empty, put_in_place
 from stokehold.bulk.write.column_types import from_json_values
 from stokehold_core.json_lines import json_line
 
 _SEGMENT_BYTES = 2**25
 _READ_BYTES = 2**22
-_TALLIED = pa.schema({"source": pa.string(), "row": pa.int64(), "error": pa.bool_(), "truncated": pa.bool_()})
+_TALLIED = pa.schema(
+    [*IDENTITY, ("error", pa.bool_()), ("truncated", pa.bool_()), ("finish_reason", pa.string())]
+)
 
 
 class JsonlSink:
-    def __init__(self, file: Place, state: Place, schema: pa.Schema, *, locked: bool) -> None:
+    """`is_strict` writes null for NaN and infinity, which JSON lacks."""
+
+    def __init__(
+        self, file: Place, state: Place, schema: pa.Schema, *, locked: bool, is_strict: bool = True
+    ) -> None:
         self.schema = schema
         self._file, self._state, self._appends = file, state, locked and file.is_local
+        self._is_strict, self._not_finite = is_strict, 0
         self._unsaved = bytearray()  # for the next segment
         self._last = ("", 0)
         self._is_sorted = True  # every line is whole, and follows the one before it in the input
@@ -53,8 +61,9 @@ class JsonlSink:
                 (
                     record["source"],
                     record["row"],
-                    record["error"] is not None or None,
+                    None if record["error"] is None else True,
                     record.get("truncated"),
+                    "length" if record.get("finish_reason") == "length" else None,
                 )
                 for record, _ in self._records(file)
             )
@@ -76,14 +85,16 @@ class JsonlSink:
                 yield pa.table(arrays, schema=schema)
 
     def replace_with(self, folder: Place, names: list[str]) -> None:
-        """Make the folder's file the output, unless it has gone from there and so is the output already."""
+        """The folder has no such file if an earlier try has put it in place."""
         for file in folder.children():
             if file.name.endswith(".jsonl"):
-                file.publish(self._file)
+                put_in_place(file, self._file)
+        self._is_sorted = True
 
     def clear(self) -> None:
-        for piece in self._pieces():
-            piece.remove()
+        for segment in self._segments():
+            segment.remove()
+        empty(self._file)
 
     def drop_failed(self) -> None:
         self._rewrite(with_failed=False)
@@ -98,6 +109,8 @@ class JsonlSink:
         for values in zip(*map(_json_values, table.columns), strict=True):
             self._follow(values[0], values[1])
             record = to_json(dict(zip(names, values, strict=True)))
+            if self._is_strict and (b"NaN" in record or b"Infinity" in record):
+                record = exact_json(json.loads(record, parse_constant=self._count_not_finite))
             lines += (json_line(orjson.Fragment(record)), b"\n")
         if not self._appends:
             self._unsaved += b"".join(lines)
@@ -118,22 +131,32 @@ class JsonlSink:
             with self._file.open("ab") as file:
                 os.fsync(file.fileno())
         elif self._unsaved:
-            with (self._state / f"{secrets.token_hex(8)}.segment").replacing(self._state) as file:
+            with self._new_segment().replacing(self._state) as file:
                 file.write(bytes(self._unsaved))
             self._unsaved.clear()
 
-    def finish(self) -> None:
+    def finish(self, *, is_whole: bool) -> None:
         self.commit()
         if not self._is_sorted or self._pieces() != [self._file]:
             self._rewrite(with_failed=True)
 
     def notes(self) -> list[str]:
-        return []
+        said = f"JSON has no NaN or infinity, so such values were written as null: {self._not_finite:,}"
+        return [said] if self._not_finite else []
+
+    def _count_not_finite(self, _: str) -> None:
+        self._not_finite += 1
+
+    def _new_segment(self) -> Place:
+        return self._state / f"{secrets.token_hex(8)}.segment"
+
+    def _segments(self) -> list[Place]:
+        return [child for child in self._state.children() if child.name.endswith(".segment")]
 
     def _pieces(self) -> list[Place]:
-        segments = [child for child in self._state.children() if child.name.endswith(".segment")]
+        segments = self._segments()
         self._file.fs.invalidate_cache()
-        return [self._file] * self._file.fs.exists(self._file.path) + segments
+        return [self._file, *segments] if self._file.fs.exists(self._file.path) else segments
 
     @contextmanager
     def _joined(self) -> Iterator[BinaryIO]:
@@ -167,9 +190,9 @@ class JsonlSink:
         self._last = max(self._last, (source, row))
 
     def _rewrite(self, *, with_failed: bool) -> None:
-        segments = [piece for piece in self._pieces() if piece != self._file]
+        segments = self._segments()
         places: dict[str, tuple[array[int], array[int]]] = {}  # each source's rows, and their offsets
-        with self._joined() as old, self._file.replacing(self._state) as new:
+        with self._joined() as old, self._file.replacing(self._state, publish=self._publish) as new:
             for record, offset in self._records(old):
                 if with_failed or record["error"] is None:
                     rows, offsets = places.setdefault(record["source"], (array("q"), array("q")))
@@ -182,6 +205,13 @@ class JsonlSink:
         for segment in segments:
             segment.remove()
         self._is_sorted = True
+
+    def _publish(self, draft: Place, file: Place) -> None:
+        if self._appends:  # as a segment, its rows outlive a kill while they are copied into the file
+            segment = self._new_segment()
+            draft.publish(segment)
+            draft = segment
+        put_in_place(draft, file)
 
 
 def _record(line: bytes) -> dict[str, Any] | None:

@@ -1,7 +1,5 @@
 """Where an update works, and how its new output takes the old one's place whenever a kill comes."""
 
-import shutil
-
 from pydantic import BaseModel
 
 from stokehold.bulk.places import Place
@@ -25,7 +23,7 @@ class Staging:
 
     def prepare(self) -> None:
         for folder in (self.next, self.scratch):
-            _remove_tree(folder)
+            folder.remove_tree()
         for folder in (self.next, self.scratch, self.answers):
             folder.fs.makedirs(folder.path, exist_ok=True)
 
@@ -48,13 +46,4 @@ class Staging:
         # In this order. Answers that outlived the journal would count a second time beside the new output.
         (self.answers / "checkpoint").remove()
         self._journal.remove()
-        _remove_tree(self._folder)
-
-
-def _remove_tree(folder: Place) -> None:
-    if folder.is_local:
-        shutil.rmtree(folder.path, ignore_errors=True)
-        return
-    folder.fs.invalidate_cache()
-    for path in folder.fs.find(folder.path):  # not fsspec's `rm`, which would read the name as a glob
-        Place(folder.fs, path).remove()
+        self._folder.remove_tree()

@@ -8,9 +8,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 
+def have_failed(table: pa.Table) -> NDArray[np.bool_]:
+    return np.asarray(table["error"].is_valid())
+
+
+def are_cut(table: pa.Table) -> NDArray[np.bool_]:
+    """The rows whose answer reached `max_tokens` or the model's length."""
+    if ("finish_reason", pa.string()) not in zip(table.column_names, table.schema.types, strict=True):
+        return np.zeros(len(table), bool)
+    return np.asarray(pc.equal(table["finish_reason"], "length").fill_null(False))
+
+
 class Tally:
     def __init__(self) -> None:
-        self.ok = self.failed = self.truncated = 0
+        self.ok = self.failed = self.truncated = self.cut = 0
         self._held: dict[str, NDArray[np.bool_]] = {}
 
     @property
@@ -22,6 +33,7 @@ class Tally:
         self.ok += table["error"].null_count
         if "truncated" in table.column_names:
             self.truncated += pc.sum(table["truncated"]).as_py() or 0
+        self.cut += int(are_cut(table).sum())
 
     def restore(self, table: pa.Table) -> None:
         """Count rows that an earlier run wrote, and remember them. Nothing is counted twice."""
