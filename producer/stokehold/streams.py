@@ -36,4 +36,5 @@ class Cursor:
         """What is left to send of a job that succeeded: all of it, if it kept no stream."""
         if "choices" not in result:
             raise InvalidRequest("only a generate job has a stream")
-        return [] if deltas else self.advance(_WHOLE, result["choices"])
+        whole = [choice | {"revision": result.get("revision")} for choice in result["choices"]]
+        return [] if deltas else self.advance(_WHOLE, whole)

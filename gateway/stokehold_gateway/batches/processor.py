@@ -11,8 +11,10 @@ from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.batch_check import LineError, check_batch
 from stokehold.bulk.runner import run_batch
 from stokehold.bulk.summary import RunSummary
+from stokehold.bulk.write.checkpoint import OtherRevision
 from stokehold.session import Session
-from stokehold_core.jobs.errors import Unavailable
+from stokehold_core.jobs.errors import Unavailable, UnknownModel
+from stokehold_core.store.registry import by_name
 from stokehold_gateway.batches.records import BatchLease, BatchLost, Ending, StoredFile, new_id
 from stokehold_gateway.batches.results import Cause, Results, Written
 from stokehold_gateway.batches.service import BatchService
@@ -27,6 +29,7 @@ _MAX_RUNNING = 32
 _MAX_PER_TENANT = 8
 _MAX_STOPPING = 8  # further batches, claimed only to end them because they are cancelled or expired
 _MAX_SETBACKS = 10  # failed attempts with no progress between them
+_ANSWERING = ("ready", "asleep", "draining")  # the states of workers whose answers may still come
 
 
 async def run_batches(session: Session, service: BatchService) -> None:
@@ -64,6 +67,7 @@ class BatchRun:
         self._stop = asyncio.Event()
         self._cause: Cause | None = None  # of the stop
         self._fields: dict[str, object] = {}  # of the batch's record, sent with each renewal
+        self._owners: dict[str, str] = {}  # as in its record, once this attempt runs its lines
         self._files: dict[str, StoredFile] = {}  # by the field that will name each
 
     async def run(self) -> None:
@@ -98,6 +102,15 @@ class BatchRun:
             await asyncio.sleep(_RENEW_SECONDS)
             with suppress(Unavailable):
                 await self._renew()
+            if await self._an_alias_has_moved():
+                raise Unavailable("one of its models has been replaced")
+
+    async def _an_alias_has_moved(self) -> bool:
+        for name, owner in self._owners.items():
+            with suppress(Unavailable, UnknownModel):
+                if (await self._session.model(name)).name != owner:
+                    return True
+        return False
 
     async def _renew(self, status: Literal["in_progress", "finalizing"] | None = None) -> None:
         if cause := await self._lease.renew(self._fields, status):
@@ -151,23 +164,68 @@ class BatchRun:
 
     async def _run_rows(self) -> bool:
         """Run until done or stopped, and write the batch's files. True if every request has ended."""
-        summary = await run_batch(
-            self._session,
-            self._storage.url(self._batch.input_file_id),
-            self._storage.results_url(self._batch.id),
-            RunOptions(format="jsonl", tenant=self._batch.tenant, stop_after_failures=0),
-            self._note_progress,
-            self._stop,
-        )
-        self._fields |= {"completed": summary.ok, "failed": summary.failed}
+        summary = await self._run_on_one_revision()
+        self._note_counts(summary)
         await self._renew("finalizing" if summary.complete else None)
         results = await self._write_files(None if summary.complete else self._cause)
         return not results.never_ended
 
+    async def _run_on_one_revision(self) -> RunSummary:
+        """Two revisions' answers cannot be compared, so a batch whose model is replaced starts again."""
+        names = str(self._fields.get("model", self._batch.model)).split(", ")
+        models = by_name(await self._session.store.models())
+        owners = self._batch.owners | {name: models[name].name for name in names if name in models}
+        has_moved = any(owners[name] != owner for name, owner in self._batch.owners.items())
+        if self._batch.is_outdated or (has_moved and not self._cause):
+            await self._drop_answers()
+        self._owners = self._fields["owners"] = owners
+        await self._renew()
+        source, results = (
+            self._storage.url(self._batch.input_file_id),
+            self._storage.results_url(self._batch.id),
+        )
+        options = RunOptions(format="jsonl", tenant=self._batch.tenant, stop_after_failures=0)
+        while True:
+            try:
+                return await run_batch(
+                    self._session, source, results, options, self._note_progress, self._stop
+                )
+            except OtherRevision as change:
+                logger.warning(
+                    "%s waits for the workers of %s to have one revision", self._batch.id, change.model
+                )
+                if await self._revision_after_roll(change.model) not in (None, change.known):
+                    await self._drop_answers()
+
+    async def _revision_after_roll(self, model: str) -> str | None:
+        """None if the batch stops first, or if no worker has loaded the model."""
+        while not self._stop.is_set():
+            workers = [
+                worker for status in await self._session.store.survey(model) for worker in status.workers
+            ]
+            revisions = {w.engine.revision for w in workers if w.engine and w.state in _ANSWERING}
+            if len(revisions) <= 1:
+                return next(iter(revisions), None)
+            await asyncio.sleep(_POLL_SECONDS)
+        return None
+
+    async def _drop_answers(self) -> None:
+        logger.warning("%s starts again, since its model has been replaced", self._batch.id)
+        nothing = dict.fromkeys(("completed", "failed", "resumed", "input_tokens", "output_tokens"), 0)
+        self._batch = self._batch.model_copy(update=nothing)
+        self._fields |= nothing | {"is_outdated": True, "first_error": None}
+        await self._renew()  # so that the next attempt finishes this, if the gateway dies now
+        await asyncio.to_thread(self._storage.remove, self._batch.id)
+        self._fields["is_outdated"] = False
+
+    def _note_counts(self, summary: RunSummary) -> None:
+        self._fields |= {"completed": summary.ok, "failed": summary.failed}
+        if summary.first_error:
+            self._fields["first_error"] = summary.first_error[:500]
+
     def _note_progress(self, summary: RunSummary) -> None:
+        self._note_counts(summary)
         self._fields |= {
-            "completed": summary.ok,
-            "failed": summary.failed,
             "input_tokens": self._batch.input_tokens + summary.prompt_tokens,
             "output_tokens": self._batch.output_tokens + summary.completion_tokens,
         }
@@ -193,7 +251,7 @@ class BatchRun:
                 await self._service.delete(written.id)
         self._fields |= {"completed": results.output.lines, "failed": results.errors.lines}
         self._fields |= {"input_tokens": results.input_tokens, "output_tokens": results.output_tokens}
-        self._fields["cached_tokens"] = results.cached_tokens
+        self._fields |= {"cached_tokens": results.cached_tokens, "never_ended": results.never_ended}
         return results
 
     def _stored_file(self, written: Written, kind: str) -> StoredFile:

@@ -64,11 +64,15 @@ class StoredBatch(Owned, BatchFields):
     output_seconds: int  # how long its files are kept
     setbacks: int = 0  # runners that have died or failed on it since it last made progress
     resumed: int = 0  # requests that its latest runner found stored
+    owners: dict[str, str] = Field(default_factory=dict)  # the model behind each name that its lines use
+    is_outdated: bool = False  # its stored answers are of a model that has been replaced
     errors: list[LineError] = Field(default_factory=list)
 
     total: int = 0
     completed: int = 0
     failed: int = 0
+    never_ended: int = 0  # those of `failed` that a cancel or the window's end came before
+    first_error: str | None = None
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from itertools import chain
 from typing import Any
@@ -32,6 +32,12 @@ _EVENT_HEADERS = (
 def set_request_id(scope: Scope, job_id: str) -> None:
     """Whatever reply this request gets, an error too, will carry the job's id."""
     scope[_JOB_HEADERS] = [(b"x-request-id", job_id.encode())]
+
+
+def set_revisions(scope: Scope, answers: Iterable[Mapping[str, Any]]) -> None:
+    """From each job's result, or its stream's first delta. A call of several jobs may meet two in a roll."""
+    if revisions := sorted({answer["revision"] for answer in answers if answer.get("revision")}):
+        scope[_JOB_HEADERS].append((b"x-model-revision", ", ".join(revisions).encode()))
 
 
 def with_request_id(scope: Scope, response: Response) -> Response:

@@ -15,7 +15,7 @@ from stokehold.openai_format.call import AnyRequest, Json
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.errors import Unavailable, UnknownJob
 from stokehold_gateway.auth import Caller
-from stokehold_gateway.http.replies import EventStream, Write, set_request_id, while_connected
+from stokehold_gateway.http.replies import EventStream, Write, set_request_id, set_revisions, while_connected
 from stokehold_gateway.state import Gateway
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -62,7 +62,9 @@ class BlockingCall:
     async def results(self) -> tuple[str, list[Json]]:
         """The first job's id, and every job's result."""
         async with self._jobs() as ids:
-            return ids[0], [await self.gateway.session.result(id) for id in ids]
+            results = [await self.gateway.session.result(id) for id in ids]
+            set_revisions(self.http.scope, results)
+            return ids[0], results
 
     def stream(self, encoder: Encoder) -> Response:
         session = self.gateway.session
@@ -72,6 +74,7 @@ class BlockingCall:
                 streams = [session.stream(id) for id in ids]
                 # Only a worker can refuse some input, so the status waits for each job's first events.
                 firsts = [await anext(stream, []) for stream in streams]
+                set_revisions(self.http.scope, (first[0] for first in firsts if first))
                 unsent = encoder.begin(ids[0])
                 for id, first, stream in zip(ids, firsts, streams, strict=True):
                     await write(unsent + encoder.deltas(first))

@@ -174,12 +174,12 @@ class BatchLines:
         else:
             offsets = accumulate((call.request.size for call in rows.own), initial=0)
             answers = [_embedded(result, range(start, end)) for start, end in pairwise(offsets)]
-        return self._table(rows, answers)
+        return self._table(rows, answers, result.revision)
 
     def failures(self, rows: Rows) -> pa.Table:
         return self._table(rows, rows.inputs)
 
-    def _table(self, rows: Rows, answers: list[Any]) -> pa.Table:
+    def _table(self, rows: Rows, answers: list[Any], revision: str | None = None) -> pa.Table:
         assert rows.own
         ids, responses, errors = [], [], []
         for call, answer in zip(rows.own, answers, strict=True):
@@ -188,7 +188,7 @@ class BatchLines:
                 status, body = error_reply(error_for(answer.code, answer.message))
                 error = answer.model_dump()
             else:
-                status, body = 200, call.reply(id, answer)
+                status, body = 200, call.reply(id, answer) | {"system_fingerprint": revision}
             ids.append(f"batch_req_{id}")
             responses.append({"status_code": status, "request_id": id, "body": body})
             errors.append(error)

@@ -72,7 +72,12 @@ class Runner:
         context = Context(f"{task.id}-{record['attempt']}", record["step"], record["tenant"], work.trace)
         revision = self.engine.info.revision  # now, since the adapters may change while it runs
 
+        is_first_delta = True
+
         def on_delta(delta: Delta) -> None:
+            nonlocal is_first_delta
+            if is_first_delta:  # a streamed reply names the revision long before there is a result
+                delta, is_first_delta = delta | {"revision": revision}, False
             self._emit(Streamed(task, orjson.dumps(delta) + b","))
 
         def on_rows_ended(count: int) -> None:
