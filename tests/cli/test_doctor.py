@@ -80,8 +80,8 @@ CARD = gpus.Gpu("0", "GPU-a", 80 * GIB)
     [
         ({"cards": [CARD]}, 0, "ok GPU 0: 80.0 of 80.0 GiB are free | ok vLLM: 0.26.0, for cuda"),
         ({"cards": [gpus.Gpu("0", "GPU-a", 80 * GIB, 60 * GIB)]}, 0, "warning GPU 0: only 20.0 of 80.0"),
-        ({"cards": [CARD], "release": (0, 11, 2)}, 1, "0.11.2 is too old: install a release from 0.26"),
-        ({"cards": [CARD], "release": (0, 99, 0)}, 0, "warning vLLM: 0.99.0 was never checked"),
+        ({"cards": [CARD], "release": (0, 11, 2)}, 1, "0.11.2 is too old: install 0.26 or 0.32"),
+        ({"cards": [CARD], "release": (0, 36, 0)}, 0, "warning vLLM: 0.36.0 was never tested"),
         ({"cards": [CARD], "drivers_cuda": 12}, 1, "runs only CUDA 12: upgrade the driver"),
         ({"cards": [CARD], "device": "cpu"}, 1, "is built for the CPU"),
         ({"device": ""}, 1, "finds no device that it was built for"),

@@ -16,7 +16,7 @@ async def start_engine(model):
             os.abort()
     if (clash := Path(os.environ.get("PORT_CLASH", ""))).is_file():
         clash.unlink()
-        raise StartFailure("address already in use", fatal=False)
+        raise StartFailure("address already in use", fatal=False) from OSError()
     revision = "fake" if model.backend == "fake" else locate(model).revision
     return await FakeEngine.start(model.model_copy(update={"engine": {"revision": revision}}))
 

@@ -34,7 +34,15 @@ def test_the_next_start_goes_without_the_speedup_that_killed_the_last_and_says_s
 def test_speedups_come_back_once_a_start_has_failed_without_them_all():
     failures = Failures("w")
     for speedup in ("b", "a"):
-        failures.did_not_start(MODEL, "NCCL error", fatal=False, speedup=speedup)
+        failures.did_not_start(MODEL, "NCCL error", fatal=False, speedups=(speedup,))
     assert list(failures.withheld) == ["b", "a"]
     failures.did_not_start(MODEL, "NCCL error", fatal=False)
     assert failures.handicap is None
+
+
+def test_a_fatal_failure_gets_one_more_try_without_any_speedup_that_it_had_begun():
+    failures = Failures("w")
+    failures.did_not_start(MODEL, "AttributeError", fatal=True, speedups=("a", "b"))
+    assert (failures.is_final, list(failures.withheld)) == (False, ["a", "b"])
+    failures.did_not_start(MODEL, "the model does not fit", fatal=True)
+    assert (failures.is_final, failures.at_start) == (True, "the model does not fit")

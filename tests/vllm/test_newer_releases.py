@@ -1,4 +1,4 @@
-"""The other tests run the pinned vLLM. These check the newest releases, which `pip` gives users."""
+"""The other tests run the pinned vLLM. These run the newest that `pip` gives users, and read later ones."""
 
 import importlib
 import os
@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm.releases import NEWEST_CHECKED
+from stokehold_worker.engine.vllm.releases import NEWEST_CHECKED, TESTED
 from tests.vllm.names import Release, missing
 
 ROOT = Path(__file__).parents[2]
@@ -125,12 +125,11 @@ def versions():
     return importlib.import_module("stokehold_worker.engine.vllm.versions")  # which imports vLLM
 
 
-@pytest.mark.vllm
-def test_pip_installs_only_the_releases_that_were_checked(versions):
+def test_pip_installs_only_the_releases_that_the_tests_run_on():
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
     [allowed] = [wanted.specifier for wanted in map(Requirement, extra) if wanted.name == "vllm"]
-    minors = [minor for minor in range(100) if f"0.{minor}.1" in allowed]
-    assert ((0, minors[0]), (0, minors[-1])) == (versions.OLDEST, versions.NEWEST_CHECKED)
+    assert tuple((0, minor) for minor in range(100) if f"0.{minor}.1" in allowed) == TESTED
+    assert NEWEST_CPU_BUILD.startswith(f"0.{TESTED[-1][1]}.")
     assert "1.0.0" not in allowed
 
 

@@ -7,11 +7,10 @@ import pynvml
 
 from stokehold_cli.doctor.findings import Finding
 from stokehold_core import extras
-from stokehold_worker.engine.vllm.releases import NEWEST_CHECKED, OLDEST
+from stokehold_worker.engine.vllm.releases import OLDEST, TESTED, TESTED_NAMES
 from stokehold_worker.supervisor.gpus import Gpu
 
 _BUSY_ABOVE = 0.1  # of a GPU's memory
-_RELEASES = f"a release from 0.{OLDEST[1]} to 0.{NEWEST_CHECKED[1]}"
 
 
 def check_gpus(visible: list[Gpu], installed: list[Gpu]) -> Iterator[Finding]:
@@ -39,15 +38,17 @@ def check_vllm(gpus: list[Gpu]) -> Finding:
 
         release, name = vllm.__version_tuple__[:2], vllm.__version__
         if release < OLDEST:
-            return Finding("problem", "vLLM", f"{name} is too old: install {_RELEASES}")
+            return Finding("problem", "vLLM", f"{name} is too old: install {TESTED_NAMES}")
         from torch.version import cuda
         from vllm.platforms import current_platform
     except Exception as error:
-        return Finding("problem", "vLLM", f"it cannot be imported ({error}): install {_RELEASES} again")
+        return Finding("problem", "vLLM", f"it cannot be imported ({error}): install {TESTED_NAMES} again")
     if mismatch := _mismatch(current_platform.device_type, cuda, gpus):
         return Finding("problem", "vLLM", f"{name} {mismatch}")
-    if release > NEWEST_CHECKED:
-        return Finding("warning", "vLLM", f"{name} was never checked: if a model fails, install {_RELEASES}")
+    if release not in TESTED:
+        return Finding(
+            "warning", "vLLM", f"{name} was never tested: if a model fails, install {TESTED_NAMES}"
+        )
     return Finding("ok", "vLLM", f"{name}, for {current_platform.device_type}")
 
 

@@ -50,12 +50,14 @@ class Child:
         _in_thread(self._loop.run_forever)
         _in_thread(self._send_heartbeats)
         speedups.withheld = assignment.withheld
-        speedups.on_begin = lambda name: self._send_report(speedup=name)
+        speedups.on_begin = lambda name: self._send_report(speedups=(*self._report.speedups, name))
         try:
             for module in assignment.model.imports:
                 importlib.import_module(module)
             engine = self._on_loop(start_engine(assignment.model))
         except StartFailure as failure:
+            if failure.__cause__ is None:  # a check of ours has refused the settings
+                self._report.speedups = ()
             self._send_report(failure=str(failure), fatal=failure.fatal)
             return 1
         except Exception as error:

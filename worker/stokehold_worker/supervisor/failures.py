@@ -28,17 +28,18 @@ class Failures:
         self._log = logging.LoggerAdapter(logger, {"worker": worker})
 
     def did_not_start(
-        self, model: ModelSettings, cause: str, *, fatal: bool, speedup: str | None = None
+        self, model: ModelSettings, cause: str, *, fatal: bool, speedups: tuple[str, ...] = ()
     ) -> float:
-        """`speedup` is the last that this start had begun."""
-        self.at_start, self.is_final = cause, fatal
+        """`speedups` are those that this start had begun, in their order."""
+        self.at_start, self.is_final = cause, fatal and not speedups
         self.last_death = Death(worker=self._worker, time=time.time(), cause=cause, at_start=True)
-        if fatal:
+        if fatal or not is_from_outside(cause):
+            # After a fatal cause there is only one more try. A failure with none begun clears them all.
+            suspects = dict.fromkeys(speedups if fatal else speedups[-1:], cause)
+            self.withheld = self.withheld | suspects if suspects else {}
+        if self.is_final:
             self._log.error("%s cannot start: %s", model.name, cause)
             return 0
-        if not is_from_outside(cause):
-            # A start that fails with no speed-up left to blame clears those that were blamed before.
-            self.withheld = self.withheld | {speedup: cause} if speedup else {}
         self._count += 1
         pause = backoff(self._count, model.retry_seconds)
         self._log.warning("%s did not start: %s; it may try again in %.1f s", model.name, cause, pause)

@@ -29,7 +29,7 @@ class Assignment(BaseModel):
 class Report(BaseModel):
     """The child's whole state, sent on every change and as a heartbeat."""
 
-    speedup: str | None = None  # the last that its start has begun
+    speedups: tuple[str, ...] = ()  # those that its start has begun, and that may be why it fails
     engine: EngineInfo | None = None  # once it is warm
     connected: bool = False  # the worker has reached Redis
     stuck_seconds: float = 0  # since the worker's thread last ran

@@ -199,7 +199,7 @@ class Replica:
             if self._stop_requested:
                 return None, 0
             report = child.report
-            return None, self._failed_to_start(self._cause_of_end(child), report.fatal, report.speedup)
+            return None, self._failed_to_start(self._cause_of_end(child), report.fatal, report.speedups)
         since = time.monotonic()
         while not child.ended:
             await context.changes.until(lambda: child.ended, TICK_SECONDS)
@@ -254,9 +254,9 @@ class Replica:
         killed = f"its process was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else None
         return child.report.failure or self.cause or killed or f"its process exited with {code}"
 
-    def _failed_to_start(self, cause: str, fatal: bool, speedup: str | None = None) -> float:
+    def _failed_to_start(self, cause: str, fatal: bool, speedups: tuple[str, ...] = ()) -> float:
         self.cause = cause
-        return self._failures.did_not_start(self.model, cause, fatal=fatal, speedup=speedup)
+        return self._failures.did_not_start(self.model, cause, fatal=fatal, speedups=speedups)
 
     async def _hand_back_jobs(self, blame: Blame | None) -> None:
         """Requeue them now, so that they need not wait for the lease to lapse."""
