@@ -27,6 +27,7 @@ class Applier(ExitStack):
             raise InvalidRequest(f"{file}: no such fleet file, or it cannot be read")
         self._digest, self._file, self._data_dir, self._tell = digest, file, data_dir, tell
         self._processes = Processes(store)
+        self._get_new_keys: list[str] = []
 
     async def plan(self) -> dict[str, Answer]:
         """By process, in the order in which to change them. Raises if any one cannot take the file."""
@@ -48,11 +49,14 @@ class Applier(ExitStack):
             if not plans or running[name].version in replaced:
                 raise InvalidRequest(f"{problem}: put the new file there first. Nothing was changed")
             self._tell(f"{problem}, so it is left alone")
+        self._get_new_keys = [name for name, plan in plans.items() if plan.has_new_keys]
         # Gateways come last, so that they offer a model or an adapter only once it has loaded.
         return dict(sorted(plans.items(), key=lambda plan: running[plan[0]].kind == "gateway"))
 
     async def apply(self, names: list[str], on_step: Callable[[str], None]) -> None:
         """One process after another, so that one replica of the whole fleet rolls at a time."""
+        # First, so that a revoked key waits for no roll, and stays revoked if one fails.
+        await asyncio.gather(*(self._take_keys(name, on_step) for name in self._get_new_keys))
         still_failing = []
         for done, name in enumerate(names):
             answer = await self._ask(name, "apply", on_step)
@@ -64,6 +68,10 @@ class Applier(ExitStack):
                 still_failing.append(f"on {name}, {answer.cause}")
         if still_failing:
             raise StokeholdError("the file is applied, but " + "\n".join(still_failing))
+
+    async def _take_keys(self, name: str, on_step: Callable[[str], None]) -> None:
+        answer = await self._ask(name, "take keys", on_step)
+        on_step(f"{name} {'has' if answer and answer.state == 'done' else 'has not taken'} the new keys")
 
     def _propose(self) -> None:
         """The processes of this machine may take another file, since only their owner can write here."""

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stokehold_cli.commands import apply, doctor, jobs, queue, run, serving, status
+from stokehold_cli.commands import apply, doctor, jobs, queue, run, serving, status, webhooks
 from stokehold_cli.terminal import note
 from stokehold_core.extras import hint_for
 from stokehold_core.jobs.errors import (
@@ -33,7 +33,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Serve": [serving.up, apply.apply, serving.worker, serving.gateway, serving.flower, doctor.doctor],
     "Submit": [jobs.generate, jobs.embed, jobs.pool, run.run],
     "Status": [status.status, queue.jobs, status.job, status.failed],
-    "Control": [queue.cancel, queue.pause, queue.resume, queue.drain, status.remove],
+    "Control": [queue.cancel, queue.pause, queue.resume, queue.drain, status.remove, webhooks.webhook_secret],
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:

@@ -51,7 +51,7 @@ class Stack:
             ) from None
         pid_file.write_text(str(os.getpid()))
         if self._logs:
-            self._logs.mkdir(exist_ok=True)
+            self._logs.mkdir(exist_ok=True, mode=0o700)
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_stop_signal)

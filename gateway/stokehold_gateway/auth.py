@@ -1,25 +1,26 @@
 """Who is calling. The functions at the end are the dependencies that guard routes."""
 
+import asyncio
 import hashlib
 import hmac
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated
+from functools import cache, partial
+from typing import Annotated, Any
 
 import pybase64
 from fastapi import Depends, Request
 from fastapi.security.utils import get_authorization_scheme_param
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.status import DEFAULT_TENANT
+from stokehold_core.local_access import is_own_connection, refusal
 from stokehold_core.settings.gateway import GatewaySettings, TenantSettings
 from stokehold_gateway.http.errors import HttpError
 
 KEY_VARIABLE = "STOKEHOLD_API_KEY"  # operators' keys, of the default tenant
-
-_LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class Caller:
 
 
 class Keys:
-    """True if any key is set. With none, every caller on this machine is an operator."""
+    """True if any key is set. With none, only the gateway's own user may call, as an operator."""
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._origins = settings.allow_origins
@@ -55,7 +56,7 @@ class Keys:
 
     def identify(self, request: Request, *, allow_basic: bool = False, challenge: str = "Bearer") -> Caller:
         if not self._callers:
-            self._refuse_web_pages(request)
+            self._refuse_strangers(request)
             return self._anyone
         scheme, credentials = get_authorization_scheme_param(request.headers.get("authorization"))
         # Anthropic's clients have a header of their own.
@@ -78,15 +79,21 @@ class Keys:
             raise HttpError(403, "this needs an operator's key, and that is a tenant's", "operator_only")
         return caller
 
-    def _refuse_web_pages(self, request: Request) -> None:
-        """Any page in a browser on this machine can reach loopback, directly or by rebinding its own name."""
+    def _refuse_strangers(self, request: Request) -> None:
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-        if not _LOOPBACK_HOST.fullmatch(host):
-            message = "a gateway with no API keys answers only to the names localhost, 127.0.0.1 and [::1]"
-            raise HttpError(403, message, "host_not_allowed")
-        if origin not in (None, f"http://{host}", *self._origins) and "*" not in self._origins:
-            message = "this web page's origin is not listed under [gateway] allow_origins"
-            raise HttpError(403, message, "origin_not_allowed")
+        if refused := refusal(request.state.is_own_connection(), host, origin, self._origins):
+            raise HttpError(403, *refused)
+
+
+class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """Lets its requests ask whose it is. The system is asked once."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        ends = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        self.app_state: dict[str, Any] = self.app_state | {
+            "is_own_connection": cache(partial(is_own_connection, *ends))
+        }
+        super().connection_made(transport)
 
 
 def _digests_in(variable: str) -> list[bytes]:

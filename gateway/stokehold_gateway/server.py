@@ -24,7 +24,7 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.fleet_file import APPLIED_VARIABLE, FleetFile
 from stokehold_core.store.server import check_supported
 from stokehold_gateway.app import create_app
-from stokehold_gateway.auth import KEY_VARIABLE
+from stokehold_gateway.auth import KEY_VARIABLE, Connection
 from stokehold_gateway.reloading import LiveSettings
 
 logger = logging.getLogger(__name__)
@@ -76,6 +76,7 @@ def serve(
             timeout_graceful_shutdown=settings.drain_seconds,
             timeout_worker_healthcheck=60,  # a new process needs a while to import, on a busy machine
             lifespan="on",
+            http=Connection,
             ws="none",
             log_config=None,
             log_level="warning",

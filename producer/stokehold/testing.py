@@ -1,6 +1,5 @@
 """Test your app against a fleet with no GPU and no model. Needs `stokehold[testing]`."""
 
-import base64
 import json
 import os
 import secrets
@@ -20,7 +19,7 @@ from stokehold_core.jobs.status import Priority
 from stokehold_core.jobs.validation import validated
 from stokehold_core.processes.embedded import EmbeddedRedis
 from stokehold_core.settings.fleet import Fleet
-from stokehold_core.settings.webhooks import SECRET_VARIABLE
+from stokehold_core.settings.webhooks import SECRET_VARIABLE, WebhookSettings, as_secret
 from stokehold_worker.engine.fake import FakeOptions
 from stokehold_worker.in_memory import MemoryWorkers
 
@@ -77,7 +76,7 @@ class FakeFleet:
     ) -> None:
         if not models:
             raise TypeError(f"name at least one model, as in {type(self).__name__}('chat')")
-        self.webhook_secret = os.environ.get(SECRET_VARIABLE) or _new_webhook_secret()
+        self.webhook_secret = os.environ.get(SECRET_VARIABLE) or as_secret(secrets.token_bytes(32))
         self._models, self._has_gateway = models, gateway
         self._webhooks = [webhooks] if isinstance(webhooks, str) else list(webhooks)
         self._engine = {
@@ -98,6 +97,10 @@ class FakeFleet:
             self._requests = [RecordedRequest(**json.loads(line)) for line in lines]
         return self._requests
 
+    def webhook_secret_of(self, tenant: str) -> str:
+        """While the fleet runs. `webhook_secret` is that of jobs that name no tenant."""
+        return as_secret(WebhookSettings().keys_of(tenant)[0])
+
     def __enter__(self) -> Self:
         with ExitStack() as parts:
             folder = Path(parts.enter_context(tempfile.TemporaryDirectory(prefix="stokehold-")))
@@ -117,15 +120,16 @@ class FakeFleet:
 
     def _start(self, parts: ExitStack, tables: dict[str, Any], folder: Path) -> None:
         """Sets `redis_url`, returns once the workers are ready, and leaves their stop to `parts`."""
-        self.redis_url = parts.enter_context(EmbeddedRedis(folder, settings={"appendfsync": "no"})).url
+        redis = parts.enter_context(EmbeddedRedis(folder, settings={"appendfsync": "no"}))
+        self.redis_url = redis.url
         supervisor = parts.enter_context(LocalSupervisor(self.redis_url, tables, folder))
         if self._has_gateway:
             extras.require("gateway")
             from stokehold_gateway.local import LocalGateway
 
             gateway = parts.enter_context(LocalGateway(self.redis_url, tables, folder))
-            self.gateway_url = gateway.wait_until_ready().url
-        supervisor.wait_until_ready()
+            self.gateway_url = gateway.wait_until_ready(needing=redis).url
+        supervisor.wait_until_ready(needing=redis)
 
     def _tables(self) -> dict[str, Any]:
         engine = self._engine | {"request_log": self._request_log}
@@ -153,7 +157,3 @@ def _as_setting(reply: str | ToolCall | Sequence[ToolCall]) -> str | list[dict[s
     if isinstance(reply, str):
         return reply
     return [asdict(call) for call in ([reply] if isinstance(reply, ToolCall) else reply)]
-
-
-def _new_webhook_secret() -> str:
-    return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()

@@ -1,8 +1,10 @@
 import base64
+import itertools
 import json
+import subprocess
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.webhooks import SECRET_VARIABLE
 from stokehold_core.store import Store
 from tests.batches.background import in_background
+from tests.cli.commands import STOKEHOLD
 from tests.manual import examples, run_python
 from tests.support import PATIENCE, eventually, fake_model
 
@@ -140,7 +143,7 @@ def test_every_final_state_is_announced_once_and_signed_with_each_secret(supervi
     model = fake_model({"fail_on": "fail", "token_seconds": 0.05})
     supervise(chat=model, tables={"webhooks": {"allow": [receiver.url]}})
     endless = {"max_tokens": 2000, "ignore_eos": True}
-    hook = {"webhook": f"{receiver.url}/mine?token=1", "tenant": "acme"}
+    hook = {"webhook": f"{receiver.url}/mine?token=1"}
     jobs = {
         "succeeded": client.generate("chat", "a private prompt", **hook),
         "failed": client.generate("chat", "fail", **hook),
@@ -211,20 +214,22 @@ def test_retry_after_lengthens_the_pause(client, receive, allow, sender, redis_s
         )
 
 
-def test_a_tenant_with_its_own_secret_is_signed_for_with_that_alone(
-    client, receive, allow, sender, monkeypatch
-):
+def test_each_tenants_webhooks_verify_with_its_own_secret_alone(client, receive, allow, sender, monkeypatch):
+    def printed(tenant):
+        return subprocess.check_output([*STOKEHOLD, "webhook-secret", tenant], text=True).split()
+
     monkeypatch.setenv("ACME_SECRET", OTHER)
+    secrets = {"default": [NEW, OLD], "acme": [OTHER], "zenith": printed("zenith"), "nadir": printed("nadir")}
+    assert len(secrets["zenith"]) == 2  # while the fleet's is rotated
     receiver = receive()
     with sender(allow(receiver, secrets={"acme": "env:ACME_SECRET"})):
-        for tenant in ("acme", "zenith"):
+        for tenant in secrets:
             client.generate("chat", "hi", webhook=receiver.url, tenant=tenant).cancel()
-        eventually(lambda: len(receiver.calls) == 2)
-    for call in receiver.calls:
-        right, wrong = (OTHER, NEW) if call.job["tenant"] == "acme" else (NEW, OTHER)
-        assert Webhook(right).verify(call.body, call.headers)["type"] == "job.cancelled"
-        with pytest.raises(WebhookVerificationError):
-            Webhook(wrong).verify(call.body, call.headers)
+        eventually(lambda: len(receiver.calls) == len(secrets))
+    for call, (tenant, own) in itertools.product(receiver.calls, secrets.items()):
+        for secret in own:
+            with nullcontext() if call.job["tenant"] == tenant else pytest.raises(WebhookVerificationError):
+                Webhook(secret).verify(call.body, call.headers)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,18 @@ import pytest
 from openai import OpenAI
 from standardwebhooks import Webhook
 
-from stokehold import AsyncClient, InvalidRequest, JobCancelled, JobExpired, JobFailed, UnknownJob
+from stokehold import (
+    AsyncClient,
+    InvalidRequest,
+    JobCancelled,
+    JobExpired,
+    JobFailed,
+    Unavailable,
+    UnknownJob,
+)
 from stokehold.background import blocking
 from stokehold.testing import FakeFleet, MemoryFleet, RecordedRequest, ToolCall
+from stokehold_core.processes.embedded import EmbeddedRedis
 from tests.batches.test_webhooks import Receiver
 from tests.support import PATIENCE, eventually
 
@@ -133,6 +142,24 @@ def test_a_reply_may_call_several_tools(fleet):
     )
     assert [call["function"]["name"] for call in calls] == ["weather", "time"]
     assert len({call["id"] for call in calls}) == 2
+
+
+def test_a_tenants_webhook_is_signed_with_its_own_secret(fleet, receiver):
+    job = fleet.client.generate("chat", "Hi", webhook=receiver.url, tenant="acme")
+    [call] = eventually(lambda: [call for call in receiver.calls if call.job["id"] == job.id])
+    assert Webhook(fleet.webhook_secret_of("acme")).verify(call.body, call.headers)["data"]["id"] == job.id
+
+
+def test_a_start_ends_with_its_cause_when_redis_dies_for_good(monkeypatch):
+    start = EmbeddedRedis.start
+
+    def start_and_die(redis):
+        start(redis)
+        redis.process.kill()
+
+    monkeypatch.setattr(EmbeddedRedis, "start", start_and_die)
+    with pytest.raises(Unavailable, match="the embedded Redis ended"), FakeFleet("chat"):
+        pass
 
 
 def test_a_listed_webhook_is_called_and_signed_and_any_other_is_refused(fleet, receiver):

@@ -14,12 +14,14 @@ from flower.app import Flower
 from flower.urls import settings
 from tornado.ioloop import IOLoop
 from tornado.options import options
+from tornado.web import RequestHandler
 
 from stokehold_cli.flower.pages import Templates, routes
 from stokehold_cli.flower.state import FleetEvents, FleetInspector
 from stokehold_cli.terminal import without_login
 from stokehold_core.celery.app import make_app
 from stokehold_core.jobs.errors import InvalidRequest, Unavailable
+from stokehold_core.local_access import is_own_connection, refusal
 from stokehold_core.store import Store
 
 logger = logging.getLogger(__name__)
@@ -29,12 +31,40 @@ _MAX_TASKS = 20_000  # each event costs Flower time in proportion to this
 _FORGET_WORKER_SECONDS = 600  # each start of a supervisor brings new names
 
 
+class _GuardedFlower(Flower):  # type: ignore[misc]
+    """With no login, it has the keyless gateway's guard."""
+
+    def find_handler(self, request: Any, **arguments: Any) -> Any:
+        if not _has_login():
+            client = request.connection.stream.socket
+            # Flower would let every user open its Unix socket, whose folder must therefore keep them out.
+            is_own = bool(options.unix_socket) or is_own_connection(
+                client.getpeername(), client.getsockname()
+            )
+            if refused := refusal(is_own, request.host, request.headers.get("Origin")):
+                return self.get_handler_delegate(request, _Forbidden, {"message": refused.message})
+        return super().find_handler(request, **arguments)
+
+
+class _Forbidden(RequestHandler):
+    def initialize(self, message: str) -> None:
+        self._message = message
+
+    def prepare(self) -> None:
+        self.set_status(403)
+        self.finish(self._message)
+
+
+def _has_login() -> bool:
+    return bool(options.auth or any(options.basic_auth or ()))
+
+
 def serve(redis_url: str, host: str, port: int) -> NoReturn:
     """Until SIGTERM or Ctrl-C, which end the process."""
     options.max_tasks, options.purge_offline_workers = _MAX_TASKS, _FORGET_WORKER_SECONDS
     command.apply_env_options()
     options.address, options.port = host, port
-    if not (options.auth or any(options.basic_auth or ()) or _is_loopback(host)):
+    if not (_has_login() or _is_loopback(host)):
         raise InvalidRequest(f"on {host}, Flower needs a login: set FLOWER_BASIC_AUTH=USER:PASSWORD")
     command.extract_settings()
     logging.getLogger("tornado.access").setLevel(logging.ERROR)
@@ -67,7 +97,7 @@ def _flower(redis_url: str, store: Store) -> Any:
         app, loop, max_tasks_in_memory=options.max_tasks, max_workers_in_memory=options.max_workers
     )
     templates = Templates(settings["template_path"])
-    flower = Flower(options, app, events, loop, template_loader=templates, **settings)
+    flower = _GuardedFlower(options, app, events, loop, template_loader=templates, **settings)
     flower.inspector = FleetInspector(loop, app, options.inspect_timeout / 1000)
     flower.store, flower.broker_uri = store, without_login(redis_url)
     prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""

@@ -40,9 +40,12 @@ def find_server() -> str:
 def write_private(path: Path, text: str) -> None:
     """Readers see the old text or the new, and only its owner can read either."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    with open(descriptor, "w") as file:
-        file.write(text)
-    os.replace(draft, path)
+    try:
+        with open(descriptor, "w") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 class EmbeddedRedis(ChildProcess):

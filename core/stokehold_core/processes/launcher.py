@@ -115,9 +115,12 @@ class ChildProcess:
     def is_ready(self) -> bool:
         return self.is_running()
 
-    def wait_until_ready(self, timeout: float = 600) -> Self:
+    def wait_until_ready(self, timeout: float = 600, *, needing: "ChildProcess | None" = None) -> Self:
+        """`needing` is another process, without which this one would wait for ever."""
         give_up = time.monotonic() + timeout
         while not self.is_ready():
+            if needing and not needing.is_running():
+                raise Unavailable(f"the {needing.name} ended: {needing.last_words()}")
             if not self.is_running() or time.monotonic() > give_up:
                 self.stop()
                 raise Unavailable(f"the {self.name} did not start: {self.last_words()}")

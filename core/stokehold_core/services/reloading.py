@@ -21,7 +21,7 @@ from stokehold_core.settings.differences import differences
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.fleet_file import PROPOSAL_FILE, FleetFile, file_digest, proof
 from stokehold_core.store import Store
-from stokehold_core.store.processes import Answer, Kind, Processes, ProcessStatus, ReloadRequest
+from stokehold_core.store.processes import Action, Answer, Kind, Processes, ProcessStatus, ReloadRequest
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Change:
 
     fleet: Fleet
     steps: list[str] = field(default_factory=list)
-    still_failing: list[str] = field(default_factory=list)  # why models that had failed did so again
+    still_failing: list[str] = field(default_factory=list)  # such as models that had failed, and did so again
     superseded: bool = False  # a change to another fleet waits, so this one should give up
 
     def note(self, step: str) -> None:
@@ -66,6 +66,7 @@ class Reloader:
         self._answers: dict[str, Answer] = {}
         self._changes: dict[str, Change] = {}  # under way or waiting, by request
         self._one_at_a_time = asyncio.Lock()
+        self._is_written_down = True
 
     async def run(self) -> None:
         """Until cancelled, through any outage of Redis."""
@@ -116,13 +117,13 @@ class Reloader:
 
     async def _on_sighup(self) -> None:
         if self._file:
-            await self._reload(secrets.token_hex(4), self._file.source, plan_only=False)
+            await self._reload(secrets.token_hex(4), self._file.source, "apply")
         else:
             logger.warning("SIGHUP changes nothing, since this %s has no fleet file", self._target.kind)
 
     async def _on_request(self, request: ReloadRequest) -> None:
         if source := await asyncio.to_thread(self._proven_source, request):
-            answer = await self._reload(request.id, source, plan_only=request.action == "plan")
+            answer = await self._reload(request.id, source, request.action)
         else:
             answer = Answer(state="other file")
         self._answer(request.id, answer)
@@ -140,10 +141,12 @@ class Reloader:
                     return source
         return None
 
-    async def _reload(self, id: str, source: str, *, plan_only: bool) -> Answer:
+    async def _reload(self, id: str, source: str, action: Action) -> Answer:
         assert self._file
         try:
             file = await asyncio.to_thread(FleetFile.read, source)
+            if action == "take keys":
+                file = self._file.with_tenants(file.fleet.gateway.tenants)
             steps = await self._target.plan(file.fleet)
         except Exception as error:  # whatever a file holds, it must not end a running process
             logger.error(
@@ -152,8 +155,8 @@ class Reloader:
             return Answer(state="refused", cause=str(error))
         if any(earlier.fleet != file.fleet for earlier in self._changes.values()):
             steps = ["give up the change that is under way", *steps]
-        if plan_only:
-            return Answer(state="planned", settings=differences(self._file.fleet, file.fleet), steps=steps)
+        if action == "plan":
+            return self._planned(self._file.fleet, file.fleet, steps)
         for earlier in self._changes.values():
             earlier.superseded |= earlier.fleet != file.fleet
         self._changes[id] = change = Change(file.fleet)
@@ -167,11 +170,26 @@ class Reloader:
             del self._changes[id]
         return Answer(state="done", steps=change.steps, cause="\n".join(dict.fromkeys(change.still_failing)))
 
+    def _planned(self, old: Fleet, new: Fleet, steps: list[str]) -> Answer:
+        return Answer(
+            state="planned",
+            settings=differences(old, new),
+            steps=steps if self._is_written_down else [*steps, "write down its fleet, for a restart"],
+            has_new_keys=self._target.kind == "gateway" and old.gateway.tenants != new.gateway.tenants,
+        )
+
     async def _apply(self, file: FleetFile, change: Change) -> None:
         assert self._file
         for line in differences(self._file.fleet, file.fleet):
             logger.info("%s", line)
         await self._target.change(change)
-        self._file = file
-        file.keep_for_restart()
+        self._file, self._is_written_down = file, True
+        try:
+            file.keep_for_restart()
+        except OSError as error:  # the other processes must still get the change
+            self._is_written_down = False
+            logger.error("a restart would undo the change: %s", error)
+            change.still_failing.append(
+                f"a restart would undo it ({error.strerror}): mend that, and apply it again"
+            )
         logger.info("%s is applied", file.source)

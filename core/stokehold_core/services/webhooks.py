@@ -17,7 +17,7 @@ from standardwebhooks import Webhook
 
 from stokehold_core.allowlist import url_is_listed
 from stokehold_core.jobs.errors import StoreError, Unavailable
-from stokehold_core.settings.webhooks import WebhookSettings, signing_keys
+from stokehold_core.settings.webhooks import WebhookSettings
 from stokehold_core.store import Store
 from stokehold_core.store.webhooks import Delivery, Outbox
 
@@ -49,8 +49,6 @@ class Sender:
     def __init__(self, store: Store, settings: WebhookSettings) -> None:
         self._outbox = Outbox(store.redis, settings)
         self._settings = settings
-        self._fleet_keys = signing_keys()
-        self._tenants_keys = {tenant: settings.keys_of(tenant) for tenant in settings.secrets}
         # A bare transport follows no redirect, keeps no cookies and logs no URL.
         self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=64))
         self._in_flight: Counter[str] = Counter()
@@ -117,7 +115,7 @@ class Sender:
 
     def _signed(self, delivery: Delivery) -> httpx.Request:
         body, message_id, now = _event(delivery), f"msg_{delivery.id}", datetime.now(UTC)
-        keys = self._tenants_keys.get(delivery.tenant, self._fleet_keys)
+        keys = self._settings.keys_of(delivery.tenant)
         headers = {
             "content-type": "application/json",
             "user-agent": "Stokehold",

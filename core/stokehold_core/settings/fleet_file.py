@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import os
+import secrets
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +14,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import validated
 from stokehold_core.processes.embedded import write_private
 from stokehold_core.settings.fleet import Fleet, load_fleet
+from stokehold_core.settings.gateway import TenantSettings
 
 # Set by a parent that restarts its child. It names the file in which the child keeps what it last applied.
 APPLIED_VARIABLE = "STOKEHOLD_APPLIED_FLEET"
@@ -38,10 +40,30 @@ class FleetFile(BaseModel, frozen=True):
         """A process that was restarted goes on with the fleet that it had."""
         applied = Path(os.environ.get(APPLIED_VARIABLE, ""))
         if applied.is_file():
-            return validated(cls, json.loads(applied.read_bytes()))
+            return validated(cls, json.loads(applied.read_bytes()))._without_revoked_keys()
         file = cls.read(source)
         file.keep_for_restart()
         return file
+
+    def with_tenants(self, tenants: dict[str, TenantSettings]) -> Self:
+        gateway = self.fleet.gateway.model_copy(update={"tenants": tenants})
+        return self.model_copy(update={"fleet": self.fleet.model_copy(update={"gateway": gateway})})
+
+    def _without_revoked_keys(self) -> Self:
+        """The last change may not have been written down, so a key must also be in the file as it is now."""
+        try:
+            listed = load_fleet(self.source).gateway.tenants
+        except InvalidRequest:
+            return self
+        tenants = {}
+        for name, tenant in self.fleet.gateway.tenants.items():
+            now = listed.get(name, TenantSettings())
+            # One that nobody holds takes its place, since a gateway with no keys asks for none.
+            keys = [key if key in now.keys else f"sha256:{secrets.token_hex(32)}" for key in tenant.keys]
+            tenants[name] = tenant.model_copy(
+                update={"keys": keys, "operator": tenant.operator and now.operator}
+            )
+        return self.with_tenants(tenants)
 
     def keep_for_restart(self) -> None:
         """Or a crash would bring back a removed model, or a revoked key."""

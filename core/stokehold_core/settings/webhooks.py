@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hmac
 import os
 import re
 from typing import Annotated, Self
@@ -9,6 +10,7 @@ from typing import Annotated, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from stokehold_core.allowlist import url_is_listed
+from stokehold_core.jobs.status import DEFAULT_TENANT
 from stokehold_core.jobs.validation import Strict
 
 SECRET_VARIABLE = "STOKEHOLD_WEBHOOK_SECRET"
@@ -50,8 +52,16 @@ class WebhookSettings(Strict):
         return self
 
     def keys_of(self, tenant: str) -> list[bytes]:
-        """The keys that sign a tenant's webhooks: its own if it has any, else the fleet's."""
-        return signing_keys(self.secrets.get(tenant, SECRET_VARIABLE).removeprefix("env:"))
+        """The keys that sign a tenant's webhooks. One that can verify a message can also forge it."""
+        if tenant in self.secrets:
+            return signing_keys(self.secrets[tenant].removeprefix("env:"))
+        if tenant == DEFAULT_TENANT:
+            return signing_keys()
+        return [hmac.digest(key, f"stokehold tenant {tenant}".encode(), "sha256") for key in signing_keys()]
+
+
+def as_secret(key: bytes) -> str:
+    return f"whsec_{base64.b64encode(key).decode()}"
 
 
 def signing_keys(variable: str = SECRET_VARIABLE) -> list[bytes]:

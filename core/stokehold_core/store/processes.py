@@ -15,7 +15,7 @@ from stokehold_core.store.store import Store
 
 _SECONDS = WORKER_SILENCE_SECONDS  # for which an entry or a request stands
 
-Action = Literal["plan", "apply"]
+Action = Literal["plan", "take keys", "apply"]
 Kind = Literal["supervisor", "gateway"]
 
 
@@ -32,7 +32,8 @@ class Answer(Record):
     state: Literal["other file", "refused", "planned", "working", "done", "failed"]
     settings: list[str] = Field(default_factory=list)  # those that differ
     steps: list[str] = Field(default_factory=list)  # to be taken, or taken so far
-    cause: str = ""  # with "done": why a model that had failed still cannot start
+    has_new_keys: bool = False  # with "planned": a gateway's tenants differ
+    cause: str = ""  # with "done": what is still wrong, such as a model that cannot start
 
 
 class ProcessStatus(Record):

@@ -2,11 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
+from stokehold_core.jobs.limits import MAX_STOP_STRINGS
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.vllm import loopback
 from stokehold_worker.engine.vllm.source import Source
 
 _EVERYWHERE = {
@@ -14,6 +18,7 @@ _EVERYWHERE = {
     # vLLM tracks only a message's last frame, and reuses the first frame's buffer too early if that last
     # one is small enough for ZeroMQ to copy.
     "VLLM_MSGPACK_ZERO_COPY_THRESHOLD": "65536",
+    "VLLM_MAX_STOP_STRINGS": str(MAX_STOP_STRINGS),  # vLLM 0.36 takes only four by itself
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
     "NO_ALBUMENTATIONS_UPDATE": "1",  # TerraTorch would look for a newer release on import
@@ -21,18 +26,32 @@ _EVERYWHERE = {
 _ON_CPU = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine's process runs the model itself
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine on the machine takes the same cores
-    "VLLM_HOST_IP": "127.0.0.1",
 }
+# An engine's processes talk to each other with no key.
+_ON_ONE_MACHINE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_FOR_OTHER_MACHINES = (
+    "data_parallel_address", "data_parallel_rank", "data_parallel_size_local", "ec_transfer_config",
+    "kv_transfer_config", "master_addr", "weight_transfer_config",
+)  # fmt: skip
 
 
 def before_import(model: ModelSettings, source: Source) -> None:
     os.environ.update(model.env)
     _default(_EVERYWHERE)
+    if sys.platform == "linux" and not _spans_machines(model.engine):
+        _default(_ON_ONE_MACHINE)
+    if (chosen := os.environ.get("VLLM_PLUGINS")) is not None:
+        os.environ["VLLM_PLUGINS"] = f"{chosen},{loopback.NAME}"
     # vLLM loads every installed plugin in each of its processes, and TerraTorch's take many seconds.
     plugins = [point.name for point in _installed_plugins()]
     others = [name for name in plugins if not name.startswith("terratorch")]
     if others != plugins and "terratorch" not in f"{source.config} {model.engine}".lower():
         _default({"VLLM_PLUGINS": ",".join(others)})
+
+
+def _spans_machines(engine: Mapping[str, Any]) -> bool:
+    backends = {engine.get("distributed_executor_backend"), engine.get("data_parallel_backend")}
+    return bool(backends - {None, "mp", "uni"}) or any(name in engine for name in _FOR_OTHER_MACHINES)
 
 
 def on_cpu() -> None:
