@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+from itertools import accumulate, pairwise
 
 import openai
 import pytest
@@ -21,6 +22,14 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.filterwarnings("ig
 
 GREETING = "Hello, how are you today?"
 THANKS = "Thank you very much for listening."
+SENTENCES = {  # each with a word that whisper-tiny never mishears
+    "Please open the window and close the door.": "window",
+    "Our teacher tells us a new story every day.": "story",
+    "We are going to the market in the morning.": "market",
+    "The train leaves the station in the evening.": "station",
+    "He is learning to play the piano.": "piano",
+    "I would like a cup of coffee with milk.": "coffee",
+}
 
 
 def speech(text, voice="en-us"):
@@ -103,6 +112,22 @@ def test_a_recording_longer_than_one_clip_comes_whole_with_its_times(transcribe)
     assert timed.segments[0].start < 1 and 29 < timed.segments[-1].start < timed.duration < 36
 
 
+def test_unbroken_speech_loses_no_words_between_clips_and_its_times_do_not_drift(transcribe):
+    import soundfile
+
+    sentences = list(SENTENCES) * 8
+    recordings = list(map(speech, sentences))
+    starts = accumulate((soundfile.info(io.BytesIO(one)).duration for one in recordings), initial=0)
+    timed = transcribe(joined(*recordings, pause=0), language="en", response_format="verbose_json")
+    assert timed.duration > 100
+    found = [(word, one) for one in timed.segments for word in words(one.text) if word in SENTENCES.values()]
+    assert [word for word, _ in found] == list(SENTENCES.values()) * 8
+    for (_, segment), (start, end) in zip(found, pairwise(starts), strict=True):
+        assert segment.start - 1 < start and end < segment.end + 1
+        assert segment.end - segment.start < 10
+    assert len(words(timed.text)) == pytest.approx(len(words(" ".join(sentences))), rel=0.02)
+
+
 def test_the_language_is_detected_or_obeyed_and_a_translation_is_english(transcribe, audio):
     recording = speech("Muchas gracias, buenos días.", voice="es")
     detected = transcribe(recording, response_format="verbose_json")
@@ -113,11 +138,16 @@ def test_the_language_is_detected_or_obeyed_and_a_translation_is_english(transcr
     assert "thank" in audio.translations.create(model="whisper", file=recording).text.lower()
 
 
-def test_a_prompt_reaches_the_model_and_max_tokens_cuts_the_text(whisper):
-    [message] = heard(speech(GREETING))
-    guided = [message | {"content": [*message["content"], {"type": "text", "text": "A forecast."}]}]
-    plain, cut = whisper.generate([message]), whisper.generate(guided, max_tokens=2)
-    assert cut.usage.prompt_tokens > plain.usage.prompt_tokens
+@pytest.mark.parametrize("format", ["json", "verbose_json"])
+def test_a_prompt_guides_the_spelling(transcribe, format):
+    recording = speech("Hello Catherine, how are you today?")
+    assert "Catherine" in transcribe(recording, response_format=format).text
+    guided = transcribe(recording, prompt="Kathryn and John", response_format=format)
+    assert words(guided.text) == words("Hello Kathryn, how are you today?")
+
+
+def test_max_tokens_cuts_the_text(whisper):
+    plain, cut = (whisper.generate(heard(speech(GREETING)), max_tokens=most) for most in (None, 2))
     assert (cut.choices[0].finish_reason, plain.choices[0].finish_reason) == ("length", "stop")
 
 

@@ -1,10 +1,11 @@
-"""A generate job that writes a recording down. vLLM's handler decodes it and cuts it into clips."""
+"""A generate job that writes a recording down. vLLM's handler decodes it and prompts the model."""
 
 import io
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
 import orjson
 from fastapi import UploadFile
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
@@ -18,6 +19,8 @@ from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.vllm.call import Call, accepted
 from stokehold_worker.engine.vllm.recordings import is_recording, parts_of, read_recording
 from stokehold_worker.engine.vllm.serving import Serving
+from stokehold_worker.engine.vllm.timestamps import Timeline
+from stokehold_worker.engine.vllm.whisper_rules import FIRST_TIMESTAMP, logits_processors
 
 _SAMPLING = (
     "frequency_penalty", "min_p", "presence_penalty", "repetition_penalty", "seed", "temperature",
@@ -54,6 +57,9 @@ class _TranscribeCall(Call):
         self._prompt_tokens = self._completion_tokens = 0
         self._finish_reason = "stop"
         self._failure: Exception | None = None
+        self._guide: list[int] = []  # tokens that go before each clip's prompt
+        self._zero: int | None = None  # with timestamps, the token <|0.00|>
+        self._last: Any = None  # the latest clip's output
 
     async def run(self, conversation: Any, on_delta: Callable[[Delta], None] | None) -> Generation:
         options, handlers = self.params.transcription or Transcription(), self.serving.handlers
@@ -62,25 +68,39 @@ class _TranscribeCall(Call):
         recording, prompt = _recording_and_prompt(await self.serving.access.inline_media(conversation))
         self.serving.tokens.check_size([prompt])
         audio = await read_recording(recording)
+        plain_ids = self.serving.tokens.plain_ids
+        # vLLM 0.26 misspells this token of Whisper's, so we write the prompt ourselves.
+        if len(previous := plain_ids("<|startofprev|>")) == 1:
+            self._guide, prompt = previous + plain_ids(f" {prompt.strip()}") if prompt.strip() else [], ""
         fields = self.params.model_dump(include=set(_SAMPLING), exclude_none=True) | {
             "file": UploadFile(io.BytesIO(audio)),
             "language": options.language,
             "max_completion_tokens": self.params.max_tokens,
             "prompt": prompt,
-            "response_format": "verbose_json" if options.timestamps else "json",
+            "response_format": "json",
             "stream": on_delta is not None,
         }
         if options.translate:
             for name in fields.keys() - TranslationRequest.model_fields.keys():
                 raise InvalidRequest(f"{name} does not apply to a translation")
             body = self.body(TranslationRequest, fields)
-            create = self.through(handlers.openai_serving_translation).create_translation
+            handler = self.through(handlers.openai_serving_translation)
+            create = handler.create_translation
         else:
             body = self.body(TranscriptionRequest, fields)
-            create = self.through(handlers.openai_serving_transcription).create_transcription
-        async with self.tokenizer_slot():
-            response = accepted(await create(audio, body, None))
-        whole = await self._read_stream(response, on_delta) if on_delta else response.model_dump()
+            handler = self.through(handlers.openai_serving_transcription)
+            create = handler.create_transcription
+
+        async def respond() -> Any:
+            async with self.tokenizer_slot():
+                return accepted(await create(audio, body, None))
+
+        if options.timestamps:
+            whole = await self._with_times(handler, audio, respond)
+        elif on_delta:
+            whole = await self._read_stream(await respond(), on_delta)
+        else:
+            whole = (await respond()).model_dump()
         transcript = Transcript(
             language=body.language,  # the handler writes there what it detects
             duration=whole.get("duration") or whole.get("usage", {}).get("seconds"),
@@ -89,6 +109,33 @@ class _TranscribeCall(Call):
         choice = Choice(text=whole["text"], finish_reason=self._finish_reason)
         usage = Usage(prompt_tokens=self._prompt_tokens, completion_tokens=self._completion_tokens)
         return Generation([choice], usage, transcript=transcript)
+
+    async def _with_times(
+        self, handler: Any, audio: bytes, respond: Callable[[], Awaitable[Any]]
+    ) -> dict[str, Any]:
+        if not handler.model_cls.supports_segment_timestamp:
+            raise InvalidRequest(f"model {self.serving.model.name!r} gives no timestamps")
+        async with self.tokenizer_slot():
+            clips, duration = await handler._decode_and_chunk_speech_async(audio)
+        samples, rate = np.concatenate(clips), int(handler.asr_config.sample_rate)
+        tokenizer = self.serving.tokens.tokenizer
+        [self._zero] = self.serving.tokens.plain_ids("<|0.00|>")
+        timeline = Timeline(duration, self._zero, tokenizer.decode)
+
+        async def next_window(audio: bytes) -> tuple[list[Any], float]:
+            return [window], len(window) / rate
+
+        handler._decode_and_chunk_speech_async = next_window
+        while not timeline.is_complete:
+            window = samples[round(timeline.position * rate) :][: handler.asr_config.max_audio_clip_s * rate]
+            await respond()
+            steps = zip(self._last.token_ids, self._last.logprobs, strict=True)
+            written = [
+                (token, step[token].logprob) for token, step in steps if token != tokenizer.eos_token_id
+            ]
+            timeline.add(written, len(window) / rate, self.params.temperature or 0)
+        text = "".join(segment["text"] for segment in timeline.segments)
+        return {"text": text, "duration": duration, "segments": timeline.segments}
 
     async def _read_stream(
         self, events: AsyncGenerator[str, None], on_delta: Callable[[Delta], None]
@@ -114,8 +161,8 @@ class _TranscribeCall(Call):
     ) -> AsyncGenerator[Any, None]:
         """What the handler calls for each clip, and to detect the language, in place of the engine's own."""
         detects_language = sampling.allowed_token_ids is not None
-        if not detects_language and self.salt:
-            prompt.get("decoder_prompt", prompt)["cache_salt"] = self.salt
+        if not detects_language:
+            self._adjust(prompt.get("decoder_prompt", prompt), sampling)
         self._request_ids.append(request_id)
         outputs = self.serving.llm.generate(prompt, sampling, request_id, **self.options(options))
         try:
@@ -130,8 +177,18 @@ class _TranscribeCall(Call):
             if not self.params.stream or detects_language:
                 raise
 
+    def _adjust(self, prompt: Any, sampling: Any) -> None:
+        if self.salt:
+            prompt["cache_salt"] = self.salt
+        ids = prompt["prompt_token_ids"] = self._guide + prompt["prompt_token_ids"]
+        if self._zero is not None:
+            # The last token is <|notimestamps|>. With no rules to make the model write a time, we write one.
+            ids[-1:] = [] if logits_processors(self.serving.llm.model_config) else [self._zero]
+            sampling.logprobs, sampling.extra_args = 0, {FIRST_TIMESTAMP: self._zero}
+
     def _count(self, output: Any) -> None:
         [piece] = output.outputs
+        self._last = piece
         if piece.finish_reason in ("error", "abort"):
             raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
         self._completion_tokens += len(piece.token_ids)
