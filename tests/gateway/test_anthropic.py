@@ -94,3 +94,29 @@ def test_a_tools_input_may_be_incomplete_only_if_max_tokens_cut_it():
     )
     with pytest.raises(JobFailed, match="not JSON"):
         reply("tool_calls")
+
+
+def texts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def conversation(**body):
+    return MESSAGES.parse(HELLO | body, None, ()).request.input
+
+
+def test_system_blocks_and_messages_become_paragraphs_of_one_message():
+    messages = [*said("Hi"), {"role": "system", "content": "Be kind."}]
+    found = conversation(system=texts("You are a poet.", "", "Be brief."), messages=messages)
+    assert found == [{"role": "system", "content": "You are a poet.\n\nBe brief.\n\nBe kind."}, *said("Hi")]
+
+
+def test_one_roles_messages_in_a_row_are_one_turn():
+    replies = [{"role": "assistant", "content": content} for content in ("c", texts("d"))]
+    found = conversation(messages=[*said("a"), *said(texts("b")), *replies, *said("e")])
+    assert found == [*said("a\nb"), {"role": "assistant", "content": "c\nd"}, *said("e")]
+
+
+@pytest.mark.parametrize(("failed", "seen"), [(True, "Error: No such city"), (False, "No such city")])
+def test_the_model_sees_that_a_tool_failed(failed, seen):
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "No such city", "is_error": failed}
+    assert conversation(messages=said([result])) == [{"role": "tool", "tool_call_id": "c", "content": seen}]

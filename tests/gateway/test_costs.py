@@ -148,6 +148,13 @@ def test_a_body_of_countless_values_is_refused_before_it_is_parsed(capped, item,
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")
 
 
+def test_many_thinking_blocks_cost_no_more_than_their_size(capped):
+    thoughts = {"role": "assistant", "content": [{"type": "thinking", "thinking": "x" * 100}] * 60_000}
+    with capped.within(mebibytes=300, cpu_seconds=2):
+        reply = capped.post("/v1/messages", {"messages": [*said("a"), thoughts, *said("b")], "max_tokens": 1})
+    assert reply.json()["content"][0]["text"] == " b"
+
+
 def test_punctuation_in_a_text_is_not_counted_as_values(capped):
     reply = capped.post(COMPLETE, {"prompt": "a", "user": '[{"\\,' * 1_100_000})
     assert reply.json()["choices"][0]["text"] == " a"

@@ -123,12 +123,11 @@ def test_the_conversation_and_tools_are_those_that_vllm_makes_of_the_same_reques
     body = {
         "model": "m",
         "max_tokens": 5,
-        "system": [text("x-anthropic-billing-header: 1"), text("Be "), text("brief.")],
+        "system": [text("x-anthropic-billing-header: 1"), text("Be brief.")],
         "tools": [WEATHER | {"description": "Today's"}],
         "messages": [
             *said([text("Look:"), image]),
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, text("Wait."), use]},
-            {"role": "system", "content": "Be kind."},
             *said([result]),
         ],
     }

@@ -1,4 +1,4 @@
-"""Anthropic's messages as a conversation. The model gets the same prompt as under `vllm serve`."""
+"""Anthropic's messages as a conversation."""
 
 import json
 
@@ -8,25 +8,30 @@ from stokehold_core.jobs.errors import InvalidRequest
 # Some clients begin the system prompt with this. It differs in each call, so no prefix would be cached.
 _BILLING_LINE = "x-anthropic-billing-header"
 
+_Blocks = list[tuple[Json, str]]  # each with its place in the body
+
 
 def conversation_of(body: Json) -> list[Json]:
     """Many chat templates take one system message, at the start, so all are joined there."""
-    system, conversation = _system_texts(body.get("system") or [], "system"), []
+    system = _system_texts(body.get("system") or [], "system")
+    turns: list[tuple[str, _Blocks]] = []
     for index, message in enumerate(objects_in(required(body, "messages"), "messages")):
-        at = f"messages[{index}].content"
+        at, role = f"messages[{index}].content", message.get("role")
         content = required(message, "content", f"messages[{index}].")
-        match message.get("role"):
-            case "system":
-                system += _system_texts(content, at)
-            case "user":
-                conversation += _user_messages(_blocks(content, at), at)
-            case "assistant":
-                conversation.append(_assistant_message(_blocks(content, at), at))
-            case _:
-                raise InvalidRequest(f"messages[{index}].role must be user, assistant or system")
-    if not conversation:
+        if role == "system":
+            system += _system_texts(content, at)
+            continue
+        if role not in ("user", "assistant"):
+            raise InvalidRequest(f"messages[{index}].role must be user, assistant or system")
+        if not turns or turns[-1][0] != role:  # as at Anthropic, one role's messages in a row are one turn
+            turns.append((role, []))
+        turns[-1][1].extend((block, at) for block in _blocks(content, at))
+    if not turns:
         raise InvalidRequest("messages is empty")
-    return [{"role": "system", "content": "".join(system)}, *conversation] if any(system) else conversation
+    conversation = [{"role": "system", "content": "\n\n".join(system)}] if system else []
+    for role, blocks in turns:
+        conversation += _user_messages(blocks) if role == "user" else [_assistant_message(blocks)]
+    return conversation
 
 
 def _blocks(content: object, where: str) -> list[Json]:
@@ -41,31 +46,33 @@ def _string(block: Json, key: str, where: str) -> str:
 
 def _system_texts(content: object, where: str) -> list[str]:
     texts = [_string(block, "text", where) for block in _blocks(content, where)]
-    return [text for text in texts if not text.startswith(_BILLING_LINE)]
+    return [text for text in texts if text and not text.startswith(_BILLING_LINE)]
 
 
-def _user_messages(blocks: list[Json], where: str) -> list[Json]:
+def _user_messages(blocks: _Blocks) -> list[Json]:
     """Each tool's result is a message of its own. It holds only text, so its images join the user's."""
     results, parts = [], []
-    for block in blocks:
+    for block, where in blocks:
         if block.get("type") != "tool_result":
             parts.append(_part(block, where))
             continue
         returned = [_part(inner, where) for inner in _blocks(block.get("content") or [], where)]
         text = "\n".join(part["text"] for part in returned if "text" in part)
+        if block.get("is_error"):  # chat templates have no place for the flag
+            text = f"Error: {text}"
         call_id = _string(block, "tool_use_id", where)
         results.append({"role": "tool", "tool_call_id": call_id, "content": text})
         parts += [part for part in returned if "text" not in part]
     return [*results, {"role": "user", "content": _content(parts)}] if parts or not results else results
 
 
-def _assistant_message(blocks: list[Json], where: str) -> Json:
+def _assistant_message(blocks: _Blocks) -> Json:
     message: Json = {"role": "assistant"}
-    parts = []
-    for block in blocks:
+    parts, thoughts = [], []
+    for block, where in blocks:
         match block.get("type"):
             case "thinking":
-                message["reasoning"] = message.get("reasoning", "") + _string(block, "thinking", where)
+                thoughts.append(_string(block, "thinking", where))
             case "redacted_thinking":  # only Anthropic can read it
                 pass
             case "tool_use":
@@ -75,6 +82,8 @@ def _assistant_message(blocks: list[Json], where: str) -> Json:
                 message.setdefault("tool_calls", []).append(call)
             case _:
                 parts.append(_part(block, where))
+    if thoughts:
+        message["reasoning"] = "\n".join(thoughts)
     return message | {"content": _content(parts)}
 
 
@@ -98,6 +107,6 @@ def _image_url(source: Json, where: str) -> str:
 
 def _content(parts: list[Json]) -> str | list[Json]:
     parts = [part for part in parts if part.get("text") != ""]
-    if len(parts) == 1 and "text" in parts[0]:
-        return str(parts[0]["text"])
-    return parts or ""
+    if all("text" in part for part in parts):  # some templates would run separate parts together
+        return "\n".join(part["text"] for part in parts)
+    return parts
