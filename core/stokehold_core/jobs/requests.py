@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self, TypeGuard, cast, get_args
 
+import orjson
+
 from stokehold_core.jobs.chained import step_input
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import MAX_CONVERSATION_VALUES, MAX_INPUTS, MAX_REPEATED_CHARACTERS
@@ -141,6 +143,14 @@ class RowsRequest:
     row_params: list[ParamsLike] | None = None  # one for each row, over `params`
     task: PoolTask | None = None
     dtype: Literal["float32", "float16"] = "float32"
+
+    def __post_init__(self) -> None:
+        check_repeats("giving each row the parameters", self.params_size, self.size)
+
+    @property
+    def params_size(self) -> int:
+        """As JSON. Each row takes a copy of them into the engine."""
+        return len(orjson.dumps(self.params, option=orjson.OPT_NON_STR_KEYS))
 
     @property
     def size(self) -> int:

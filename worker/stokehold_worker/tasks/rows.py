@@ -1,15 +1,16 @@
 """Answers a bulk task, in which each row succeeds or fails alone."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import orjson
 
 from stokehold_core.celery.messages import check_extra
 from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.limits import MAX_RESULT_BYTES
 from stokehold_core.jobs.params import EmbedParams
 from stokehold_core.jobs.requests import EmbedRequest, PoolRequest, RowsRequest, check_prompt, parse_request
 from stokehold_core.jobs.results import Usage
@@ -24,6 +25,10 @@ from stokehold_worker.tasks.answers import (
     failure_of,
     non_finite_rows,
 )
+
+Item = TypeVar("Item")
+
+_PARAMS_BYTES_AT_ONCE = 2 * 2**20  # as JSON, over the rows in the engine; they take 50 times that in memory
 
 
 async def answer_rows(
@@ -65,7 +70,10 @@ class _BulkTask:
         self.prompt_tokens = [0] * rows.size
         self.completion_tokens = self.cached_tokens = 0
         self.truncated: list[int] = []
-        self._outputs: list[dict[str, Any] | None] = [None] * rows.size
+        self._outputs: list[dict[str, Any] | orjson.Fragment | None] = [None] * rows.size
+        self._output_bytes = 0
+        slots = max(engine.info.slots, model.slots or 0)
+        self._at_once = max(1, min(slots, _PARAMS_BYTES_AT_ONCE // rows.params_size))
 
     async def describe_tokenizer(self) -> dict[str, Any]:
         tokenizing = await self._engine.tokenizing(self._rows.params.get("prompt_name"))
@@ -81,7 +89,8 @@ class _BulkTask:
                 groups.setdefault((type(input), orjson.dumps(self._own_params(row))), []).append(row)
             else:
                 alone.append(row)
-        await _gather([*map(self._answer, alone), *map(self._pool_together, groups.values())])
+        await self._each(self._pool_together, list(groups.values()))
+        await self._each(self._answer, alone)
         return {"outputs": self._outputs}
 
     async def _answer(self, row: int) -> None:
@@ -93,7 +102,7 @@ class _BulkTask:
             )
             check_extra(request.params, self._model.allow_extra)
             output, truncated = await answer(self._engine, request, self._context_of(row))
-            self._outputs[row] = output
+            self._outputs[row] = self._encoded(output) if rows.of == "generate" else output
             self.prompt_tokens[row] = output["usage"]["prompt_tokens"]
             self.completion_tokens += output["usage"]["completion_tokens"]
             self.cached_tokens += output["usage"]["cached_tokens"]
@@ -101,7 +110,15 @@ class _BulkTask:
                 self.truncated.append(row)
         except Exception as error:
             self._fail([row], error)
+        if self._output_bytes > MAX_RESULT_BYTES:
+            raise InvalidRequest(f"the result is over the limit of {MAX_RESULT_BYTES} bytes")
         self._on_ended(1)
+
+    def _encoded(self, output: dict[str, Any]) -> orjson.Fragment:
+        """At once, since `n` and `labels` make a short row's output large, and its size must be known."""
+        encoded = orjson.dumps(output)
+        self._output_bytes += len(encoded)
+        return orjson.Fragment(encoded)
 
     async def _pool_together(self, members: list[int]) -> None:
         rows = self._rows
@@ -116,7 +133,7 @@ class _BulkTask:
         except EngineDead:
             raise
         except Exception:  # which only some of the rows may deserve
-            await _gather(map(self._answer, members))
+            await self._each(self._answer, members)
             return
         no_usage = Usage().model_dump()
         for index, row in enumerate(members):
@@ -139,7 +156,7 @@ class _BulkTask:
                 self._fail([row], error)
             else:
                 groups.setdefault(orjson.dumps(self._own_params(row)), []).append(row)
-        embedded = [part for part in await _gather(map(self._embed, groups.values())) if part]
+        embedded = [part for part in await self._each(self._embed, list(groups.values())) if part]
         if len(embedded) == 1 and len(embedded[0][0]) == self._rows.size:
             return {"vectors": pack_vectors(embedded[0][1].vectors, self._rows.dtype)}
         # Rows may ask for fewer dimensions than others; `widths` then says how many of each row count.
@@ -172,6 +189,23 @@ class _BulkTask:
         self.truncated += [members[index] for index in embeddings.truncated]
         return members, embeddings
 
+    async def _each(self, work: Callable[[Item], Awaitable[Any]], items: Sequence[Item]) -> list[Any]:
+        """The results, in any order. Only some run at once, and the first error stops the others."""
+        waiting, results = iter(items), []
+
+        async def take_turns() -> None:
+            for item in waiting:
+                results.append(await work(item))
+                await asyncio.sleep(0)  # a row that fails at once never waits, and would hold the loop
+
+        tasks = [asyncio.create_task(take_turns()) for _ in items[: self._at_once]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return results
+
     def _own_params(self, row: int) -> Any:
         return self._rows.row_params[row] if self._rows.row_params else None
 
@@ -194,13 +228,3 @@ def _is_single(input: object, task: str | None) -> bool:
             and all(isinstance(side, str) and side for side in input.values())
         )
     return isinstance(input, str) and bool(input) and task not in ("score", "rerank", "plugin")
-
-
-async def _gather(coroutines: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
-    """Like asyncio.gather, but the first error stops the others."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
