@@ -121,6 +121,10 @@ def test_greedy_answers_are_as_near_to_stock_vllm_and_to_float32_as_stock_is(
     requests = [(prompt, TRACED | {"temperature": 0, "max_tokens": 64}) for prompt in given]
     with making_use_of(fast, "bursts", *(["sharing"] if document else [])):
         chosen = {"fast": answers(fast, requests)[::2], "stock": answers(stock, requests)[::2]}
+    # In a full batch, stock vLLM adds up attention as it does for a prompt, so both round alike. With few
+    # sequences it computes attention in parts, as sharing does.
+    few = [requests[start : start + 8 : 2] for start in range(0, len(requests), 8)]
+    chosen["stock, in fours"] = [answer for some in few for answer in answers(stock, some)]
     network = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, device_map="cuda"
     )
@@ -131,8 +135,8 @@ def test_greedy_answers_are_as_near_to_stock_vllm_and_to_float32_as_stock_is(
     wrong_prompts = [other[:-10] + prompt[-10:] for prompt, other in zip(given, given[::-1], strict=True)]
     gap["after another prefix"] = scored(stock, wrong_prompts, chosen["fast"])[1].mean()
     print(f"\nmean gap {json.dumps(gap)}; mean error against float32 {json.dumps(error)}")
-    assert gap["fast"] <= 2 * gap["stock"] < gap["after another prefix"] / 10
-    assert error["fast"] <= 1.15 * error["stock"]
+    assert error["fast"] <= 1.1 * error["stock"]
+    assert gap["fast"] <= 2 * max(gap["stock"], gap["stock, in fours"]) < gap["after another prefix"] / 10
 
 
 def test_answers_stay_right_through_preemption_and_to_the_end_of_the_context(engines):
@@ -141,6 +145,8 @@ def test_answers_stay_right_through_preemption_and_to_the_end_of_the_context(eng
     with making_use_of(fast, "bursts", "sharing", "preempted"):
         chosen = answers(fast, [(prompt, TRACED) for prompt in given])
     assert {(len(answer.token_ids), answer.finish_reason) for answer in chosen} == {(2048 - 1720, "length")}
+    for answer in chosen:  # scoring needs room for a token of its own
+        del answer.token_ids[-1], answer.logprobs[-1]
     differences = np.abs(logprobs_of(chosen[-32:]) - scored(stock, given[-32:], chosen[-32:])[0])
     assert differences.mean() < 0.1
     assert differences.max() < 1
