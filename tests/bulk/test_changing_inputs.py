@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest
+from stokehold.bulk.read.inputs import Input
 from tests.bulk.documents import workbook
+from tests.bulk.files import column
 from tests.bulk.reading import open_input, rows_of, save
 
 ROWS = 20_000
@@ -42,6 +44,17 @@ def test_a_file_that_is_saved_in_place_stops_its_run(tmp_path, name):
     assert not any(text.startswith("new") for text in texts)
 
 
+def test_a_run_that_a_change_stopped_is_updated_to_the_new_version(fleet, tmp_path):
+    path, output = save(tmp_path / "a.csv", "text\nold"), tmp_path / "out.jsonl"
+    options = {"model": "m", "task": "generate", "echo": True, "stop": " "}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InvalidRequest, match="changed during the run"):
+        read = Input.left_to_do
+        patch.setattr(Input, "left_to_do", lambda input: save(path, "text\nnew") and read(input))
+        fleet.client.run(path, output, **options)
+    assert fleet.client.run(path, output, update=True, **options).ok == 1
+    assert column(output, "text") == ["new"]
+
+
 def test_a_file_that_is_replaced_while_it_is_open_gives_its_old_rows(tmp_path):
     pieces = open_input(write(tmp_path / "a.csv", "old")).left_to_do()
     first = next(pieces)
@@ -58,11 +71,12 @@ def test_a_file_that_is_replaced_before_its_turn_stops_the_run(tmp_path, name):
         rows_of(input)
 
 
-def test_a_linked_file_is_not_taken_for_a_changed_one(tmp_path):
+@pytest.mark.parametrize("time", [0, 1])
+def test_an_old_or_linked_file_is_not_taken_for_a_changed_one(tmp_path, time):
     (tmp_path / "in").mkdir()
-    os.utime(save(tmp_path / "a.txt", "a"), (1, 1))
+    os.utime(save(tmp_path / "a.txt", "a"), (time, time))
     (tmp_path / "in" / "b.txt").symlink_to(tmp_path / "a.txt")
-    for input in ("in", "in/b.txt", "in/*.txt"):
+    for input in ("a.txt", "in", "in/b.txt", "in/*.txt"):
         assert [row["input"] for row in rows_of(open_input(tmp_path / input))] == ["a"]
 
 

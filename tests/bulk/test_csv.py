@@ -26,6 +26,7 @@ def test_a_row_that_holds_the_inputs_name_does_not_become_the_header(tmp_path, s
     [
         "Tickets\n",
         "Tickets, May\n",
+        ",Ticket,\n",
         "Tickets,,\n,,\n",
         "# text\n# input\n",
         "All tickets\nExported,2024-05-06\n\n",
@@ -47,6 +48,9 @@ def test_a_title_is_skipped_for_its_shape(tmp_path, title, delimiter):
         ("Reviews of May\n\ntext\na\nb\n", ["a", "b"]),
         ("text\n\nHello, world\nGood day, all\n", ["Hello, world", "Good day, all"]),
         ("text\nred,text\nblue,green\n", ["red,text", "blue,green"]),
+        ("# Exported today\ntext\na\n", ["a"]),
+        ("sep=,\ntext\na\n", ["a"]),
+        ("Who,,,What\nid,name,tag,text\n1,Al,x,a\n", ["a"]),
         (",text\nx,a\ny,b\n", ["a", "b"]),
         ("name, text\nAl,a\nBo,b\n", ["a", "b"]),
         ("id;price, net;text\n1;3,5;a\n", ["a"]),
@@ -55,6 +59,12 @@ def test_a_title_is_skipped_for_its_shape(tmp_path, title, delimiter):
 )
 def test_a_narrow_header_is_not_taken_for_a_title(tmp_path, saved, texts):
     assert read_texts(save(tmp_path / "a.csv", saved)) == texts
+
+
+@pytest.mark.parametrize(("rest", "count"), [("x,text,b\n", 2), ("id,text,tag\ny,b,c\n", 3)])
+def test_rows_above_a_wider_line_are_no_title(tmp_path, rest, count):
+    texts = read_texts(save(tmp_path / "a.csv", "id,text\n1,a\n\n" + rest))
+    assert (texts[0], len(texts)) == ("a", count)
 
 
 def test_a_named_delimiter_settles_that_one_word_is_a_title(tmp_path):

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold.bulk.plan.cutting import cut_into_tasks
+from stokehold.bulk.read.readers import DataReader
 from stokehold.bulk.read.row_sizes import row_bytes
 from tests.bulk.documents import workbook
 from tests.bulk.reading import open_input, save
@@ -97,6 +98,14 @@ TEXTS = pa.array(["a" * 1000, None, "b" * 3000, "c"])
 def test_a_rows_size_is_that_of_its_decoded_values(column):
     sizes = row_bytes(pa.record_batch({"text": column})[1:])
     assert list(sizes // 100) == [0, 30, 0]
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+def test_data_in_memory_is_cut_by_its_decoded_size(as_table):
+    text = "a" * 2**20
+    table = pa.table({"text": pa.DictionaryArray.from_arrays([0] * 300, [text])})
+    chunks = DataReader(table if as_table else [text] * 300).chunks(["text"])
+    assert [len(chunk) // 10 for chunk in chunks] == [12, 12, 4]
 
 
 def test_an_unused_column_of_a_feather_file_is_not_unpacked(tmp_path):

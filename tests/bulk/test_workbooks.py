@@ -78,6 +78,7 @@ FORMATTED = [
     (4111111111111111, "General", "4111111111111111"),
     (1.1 + 2.2, "General", "3.3"),
     (0.00001, "General", "0.00001"),
+    (1e300, "General", "1E+300"),
     (True, "General", "TRUE"),
     (1, "General", "1"),
     (" as typed ", "General", " as typed "),

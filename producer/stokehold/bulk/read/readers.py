@@ -128,5 +128,13 @@ def _arrow_chunks(pieces: Iterable[Any]) -> Iterator[Chunk]:
 
 
 def _record_chunks(items: Iterator[Any]) -> Iterator[Chunk]:
-    while some := list(islice(items, CHUNK_ROWS)):
-        yield Chunk([dict(item) if isinstance(item, Mapping) else {"text": item} for item in some])
+    records: list[dict[str, Any]] = []
+    size = 0
+    for item in items:
+        records.append(dict(item) if isinstance(item, Mapping) else {"text": item})
+        size += sum(len(value) for value in records[-1].values() if isinstance(value, str | bytes))
+        if len(records) == CHUNK_ROWS or size > _DATA_CHUNK_BYTES:
+            yield Chunk(records)
+            records, size = [], 0
+    if records:
+        yield Chunk(records)

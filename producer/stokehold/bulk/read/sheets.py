@@ -14,6 +14,7 @@ import python_calamine_plus as calamine
 import xlfmt
 
 _ERROR = re.compile(r"#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD|BLOCKED)!|NAME\?)|Err:\d{3}")
+_ODS_NO_TEXT = re.compile(r"(-?PT\d[\d.HMS]*)?")  # how calamine gives a duration, or an error
 _NOT_CALCULATED = "a formula with no saved value: open the file in a spreadsheet, and save it"
 _LOCAL_DATES = (14, 22)  # the ids of the formats that each reader's own settings fill in
 # xlfmt drops the dots of dd.mm.yyyy, and takes a locale such as [$-409] for a dollar sign.
@@ -66,11 +67,7 @@ class _Workbook:
             yield [(at, value) for at, value in enumerate(row) if value != ""]
 
     def _xls(self, name: str) -> tuple[Iterable[dict[int, _Stored]], list[Merge]]:
-        import xlrd
-
-        book = xlrd.open_workbook(
-            file_contents=self._file, formatting_info=True, ragged_rows=True, on_demand=True
-        )
+        book = self._xls_book
         sheet = book.sheet_by_name(name)
         formats = [_format(xf.format_key, book.format_map[xf.format_key].format_str) for xf in book.xf_list]
         rows = (
@@ -80,7 +77,7 @@ class _Workbook:
         return rows, [((top, left), (end - 1, right - 1)) for top, end, left, right in sheet.merged_cells]
 
     def _ods(self, name: str) -> tuple[Iterable[dict[int, _Stored]], list[Merge]]:
-        """The file holds each cell's text too. An error has no value, and an hour is "PT1H"."""
+        """The file holds each cell's text too."""
         rows = [{at: _Stored(value, None) for at, value in row} for row in self._values(name)]
         merges = []
         for index, slots in enumerate(self._ods_tables[name].grid if name in self._ods_tables else []):
@@ -89,11 +86,16 @@ class _Workbook:
                 if (cell.row_span, cell.col_span) != (1, 1):
                     merges.append(((index, at), (index + cell.row_span - 1, at + cell.col_span - 1)))
                 value = rows[index][at].value if at in rows[index] else ""
-                if not (isinstance(value, str) and value[:2] not in ("", "PT")) and (
-                    shown := _text(cell.blocks)
-                ):
+                is_text = isinstance(value, str) and not _ODS_NO_TEXT.fullmatch(value)
+                if not is_text and (shown := _text(cell.blocks)):
                     rows[index][at] = _Stored(shown if value == "" else value, None, shown)
         return rows, merges
+
+    @cached_property
+    def _xls_book(self) -> Any:
+        import xlrd
+
+        return xlrd.open_workbook(file_contents=self._file, formatting_info=True, ragged_rows=True)
 
     @cached_property
     def _ods_tables(self) -> dict[str, Any]:
@@ -181,7 +183,9 @@ def _cell(cell: _Stored | None) -> tuple[Any, str | None, str | None, bool]:
     elif isinstance(value, date | time | timedelta):
         value = str(value) if isinstance(value, timedelta) else value.isoformat()
     # General is all 15 digits that a spreadsheet keeps, not as many as fit in the column.
-    text = f"{Decimal(f'{value:.15g}'):f}" if isinstance(value, float) else str(value)
+    text = f"{value:.15G}" if isinstance(value, float) else str(value)
+    if isinstance(value, float) and 1e-10 < abs(value) < 1e21:
+        text = f"{Decimal(text):f}"
     if cell.format == _GENERAL or isinstance(value, bool):
         return value, text.upper() if isinstance(value, bool) else text, None, False
     shown = cell.shown or _formatted(cell)
@@ -193,6 +197,7 @@ def _cell(cell: _Stored | None) -> tuple[Any, str | None, str | None, bool]:
 def _formatted(cell: _Stored) -> str | None:
     value = cell.value / timedelta(days=1) if isinstance(cell.value, timedelta) else cell.value
     try:
-        return cell.format and str(xlfmt.format_value(value, cell.format))
+        shown = cell.format and str(xlfmt.format_value(value, cell.format))
     except (ValueError, ArithmeticError, LookupError):
         return None
+    return None if shown == "########" else shown  # as for a time below zero

@@ -81,7 +81,8 @@ class _UnchangedFile(io.FileIO):
 
     def readinto(self, buffer: Any) -> int | None:
         count = super().readinto(buffer)
-        if self._stamp and str(os.fstat(self.fileno()).st_mtime) != self._stamp:
+        saved = os.fstat(self.fileno()).st_mtime
+        if saved and self._stamp not in ("", str(saved)):  # a file that has no such time is stamped otherwise
             raise InputChanged(os.path.basename(self.name))
         return count
 

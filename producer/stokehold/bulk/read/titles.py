@@ -5,6 +5,7 @@ import re
 HEADER_LINES = 50  # how far down the header may stand
 HEAD_ROWS = 2 * HEADER_LINES  # that are looked at
 
+_MOST_PHRASES = 3
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")  # or a date
 
 
@@ -24,23 +25,32 @@ def header_index(rows: list[list[str]]) -> int | None:
 
 def _is_under_title(rows: list[list[str]], filled: dict[int, list[int]], header: int) -> bool:
     """`filled` has the places of each row's cells, and no blank rows."""
-    names = filled[header]
-    title = [index for index in filled if index < header]
-    below = [index for index in filled if index > header]
+    names = [rows[header][at] for at in filled[header]]
+    title = [[rows[index][at] for at in places] for index, places in filled.items() if index < header]
     last_blank = max((index for index in range(header) if index not in filled), default=-1)
-    touching = [filled[index] for index in title if index > last_blank]
-    widest = max(len(filled[index]) for index in title)
-    if is_number(rows[header][names[0]]):
+    touching = [filled[index] for index in range(last_blank + 1, header)]
+    widest = max(map(len, title))
+    if is_number(names[0]):
         return False
-    if len(names) == widest == 1:  # one column: a title is phrases, then a blank row, then one word
-        are_phrases = all(" " in rows[index][filled[index][0]] for index in title)
-        return are_phrases and not touching and " " not in rows[header][names[0]]
-    if widest >= len(names) or any(
-        2 * len(cells) > len(names) or cells[-1] >= names[-1] for cells in touching
-    ):
+    if len(names) == widest == 1:
+        return _is_under_phrases(names[0], [text for [text] in title], is_apart=not touching)
+    if widest >= len(names) or (len(title[0]) > 1 and set(title[0]) <= set(names)):  # a header, repeated
         return False
+    for places in touching:  # which may name groups of columns, but not the last columns, as pandas does
+        if 2 * len(places) > len(names) or places[0] + len(places) > filled[header][-1]:
+            return False
+    below = [index for index in filled if index > header]
+    if not below:
+        return widest == 1 and not touching and not any(map(is_number, names))
     fitting = sum(len(filled[index]) > widest and fits(rows[index], rows[header]) for index in below)
     return fitting >= max(len(touching), len(below) / 2)
+
+
+def _is_under_phrases(name: str, title: list[str], *, is_apart: bool) -> bool:
+    """In one column, widths tell nothing. Its name is one word, under comments or a few phrases."""
+    are_comments = all(text.startswith(("# ", "sep=")) for text in title)
+    are_phrases = is_apart and len(title) <= _MOST_PHRASES and all(" " in text for text in title)
+    return " " not in name and (are_comments or are_phrases)
 
 
 def fits(row: list[str], header: list[str]) -> bool:
