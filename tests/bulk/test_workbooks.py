@@ -125,6 +125,11 @@ def test_an_error_in_a_kept_column_is_null_and_its_row_runs(tmp_path):
     assert [(row["input"], row["n"]) for row in read_rows(path, keep="n")] == [("a", 1), ("b", None)]
 
 
+def test_a_sheet_is_never_taken_for_batch_lines(tmp_path):
+    path = save(tmp_path / "a.xlsx", workbook(A=[["custom_id", "body", "text"], ["a", "b", "c"]]))
+    assert read_texts(path) == ["c"]
+
+
 def test_a_header_of_two_rows_is_named_by_its_lower_one(tmp_path):
     def fill(book, _):
         sheet = book.add_worksheet()

@@ -53,7 +53,7 @@ def _check(url: str, endpoint: str, models: Mapping[str, Registration]) -> Batch
     try:
         for chunk in jsonl_chunks(place):
             check.lines += len(chunk)
-            for index, (number, line) in enumerate(zip(chunk.lines or (), chunk.data, strict=True)):
+            for index, (number, line) in enumerate(zip(map(int, chunk.lines or ()), chunk.data, strict=True)):
                 try:
                     if index in chunk.unreadable:
                         raise BadLine("invalid_json_line", chunk.unreadable[index])

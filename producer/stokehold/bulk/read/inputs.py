@@ -118,7 +118,7 @@ class Input:
         self._readers = with_partitions(readers, self._sources, options)
         earlier = self._earlier(options)
         if earlier and earlier.reader_version < READER_VERSION:
-            return find_misreading(self._sources, readers, earlier.files, options)
+            return find_misreading(self._sources, readers, earlier.files or {}, options)
         return None
 
     def _earlier(self, options: RunOptions) -> Origin | None:
@@ -243,7 +243,7 @@ def _layout(
     is_plain = (
         options.column or options.template or options.ask or options.chunk_tokens or options.image_column
     )
-    batch_files = [] if is_plain else list(filter(holds_batch_lines, filled))
+    batch_files = [] if is_plain or options.format == "excel" else list(filter(holds_batch_lines, filled))
     if 0 < len(batch_files) < len(filled):
         one, other = batch_files[0], next(reader for reader in filled if not holds_batch_lines(reader))
         raise InvalidRequest(f"{one.name} holds batch lines, but {other.name} does not: run them apart")

@@ -101,7 +101,8 @@ class _Workbook:
     def _ods_tables(self) -> dict[str, Any]:
         import anydoc
 
-        tables, name = {}, self.book.sheet_names[0]  # a workbook of one sheet has no heading
+        tables: dict[str, Any] = {}
+        name = self.book.sheet_names[0]  # a workbook of one sheet has no heading
         for block in anydoc.to_document(self._file, "ods").blocks:
             name = _text([block]) if block.kind == "heading" else name
             tables |= {name: block.table} if block.table else {}

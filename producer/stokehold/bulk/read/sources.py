@@ -23,9 +23,9 @@ from stokehold.bulk.read.chunks import not_text
 from stokehold_core.jobs.errors import InvalidRequest
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 _HASHED_BYTES = 2**26  # a larger input is known by its files' sizes and times, to spare a second reading
 
