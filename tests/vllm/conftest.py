@@ -110,6 +110,18 @@ def rank(warm):
         yield model
 
 
+@pytest.fixture(scope="session")
+def library_mini(warm):
+    with warm("library-mini", model=MINI, backend="sentence-transformers") as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def library_rank(warm):
+    with warm("library-rank", model=RANK, backend="sentence-transformers") as model:
+        yield model
+
+
 @pytest.fixture(scope="module")
 def whisper(warm):
     with warm("whisper", model=WHISPER, engine={"max_num_seqs": 4}) as model:

@@ -21,12 +21,15 @@ TEXTS = [
 
 
 @contextlib.asynccontextmanager
-async def started(model, **arguments):
+async def started(model, packed=True, backend="vllm", **arguments):
+    """`packed` is what the engine is expected to be."""
     lean = {"max_num_seqs": 8, "max_num_batched_tokens": 1024}
     with mock.patch.dict(os.environ):  # a start sets variables, which later workers must not inherit
-        engine = await start_engine(ModelSettings(name="test", model=str(model), engine=lean | arguments))
+        engine = await start_engine(
+            ModelSettings(name="test", model=str(model), backend=backend, engine=lean | arguments)
+        )
     try:
-        assert engine.info.packed
+        assert engine.info.packed == packed
         yield engine
     finally:
         await engine.close()
@@ -38,6 +41,18 @@ async def embed(engine, input, priority=0, **params):
 
 async def pool(engine, input, task=None, **params):
     return await engine.pool(PoolRequest.parse(input, params, task=task), Context("packed-test"))
+
+
+def assert_same_vectors(ours, theirs):
+    """In direction to a cosine of 0.9999, and in length."""
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    assert ours.shape == theirs.shape
+    assert (unit(ours) * unit(theirs)).sum(1).min() >= 0.9999
+    np.testing.assert_allclose(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1), rtol=1e-3)
+
+
+def assert_same_scores(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
 
 
 async def assert_paths_agree(engine, input, **params):

@@ -1,4 +1,4 @@
-"""What holds on real vLLM and on the fake engine alike, so that tests on the fake say something true.
+"""What holds on vLLM, sentence-transformers and the fake engine alike, so that tests on the fake are true.
 
 Nothing here may depend on what a model writes: each test compares answers with each other.
 """
@@ -16,6 +16,7 @@ PROMPT = "1, 2, 3, 4, 5, 6,"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 6}
 LONG = "word " * 2000
+TOO_LONG = r"has 20\d\d tokens, over the model's limit of \d+ tokens.*truncate_prompt_tokens"
 QUERY, DOCUMENTS = "what do bees make", ["Trains run on rails.", "Bees make honey.", "Rain falls."]
 CITY = {
     "type": "object",
@@ -40,6 +41,15 @@ def fake(warm):
 def model(request):
     """model("chat") is that shared real model, or the fake in its place."""
     return lambda name: request.getfixturevalue("fake" if request.param == "fake" else name)
+
+
+@pytest.fixture(
+    params=["fake", *(pytest.param(real, marks=pytest.mark.vllm) for real in ("", "library_"))],
+    ids=["fake", "vllm", "library"],
+)
+def pooler(request):
+    """As `model`, for "mini" and "rank", which sentence-transformers runs too."""
+    return lambda name: request.getfixturevalue("fake" if request.param == "fake" else request.param + name)
 
 
 def joined(events, index=0):
@@ -161,19 +171,15 @@ def test_a_prompt_keeps_its_end_when_cut_unless_the_other_side_is_named(model):
     assert kept(truncation_side="right") == ["a", "b"]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "input", "place"),
-    [
-        ("chat", "generate", LONG, ""),
-        ("mini", "embed", ["cat", LONG], r"\[1\].*"),
-        ("rank", "pool", ["cat", LONG], r"\[1\].*"),
-    ],
-    ids=["generate", "embed", "pool"],
-)
-def test_a_long_input_is_refused_with_its_place_its_length_and_the_cure(model, name, kind, input, place):
-    cause = rf"{place}has 20\d\d tokens, over the model's limit of \d+ tokens.*truncate_prompt_tokens"
-    with pytest.raises(InvalidRequest, match=cause):
-        getattr(model(name), kind)(input)
+def test_a_long_prompt_is_refused_with_its_length_and_the_cure(model):
+    with pytest.raises(InvalidRequest, match=TOO_LONG):
+        model("chat").generate(LONG)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("mini", "embed"), ("rank", "pool")])
+def test_a_long_text_is_refused_with_its_place_its_length_and_the_cure(pooler, name, kind):
+    with pytest.raises(InvalidRequest, match=rf"\[1\].*{TOO_LONG}"):
+        getattr(pooler(name), kind)(["cat", LONG])
 
 
 def test_only_a_models_own_adapters_can_be_named(model):
@@ -182,56 +188,73 @@ def test_only_a_models_own_adapters_can_be_named(model):
         model("chat").generate(PROMPT, GREEDY, lora="noisy")
 
 
-def test_vectors_are_unit_float32_rows_in_the_order_of_their_texts(model):
-    result = model("mini").embed(["a cat", "a dog", "a cat"])
+def test_vectors_are_unit_float32_rows_in_the_order_of_their_texts(pooler):
+    result = pooler("mini").embed(["a cat", "a dog", "a cat"])
     cat, dog, cat_again = result.vectors
     assert result.vectors.dtype == np.float32
     np.testing.assert_allclose(np.linalg.norm(result.vectors, axis=1), 1, atol=1e-4)
-    np.testing.assert_allclose([cat, dog], [cat_again, *model("mini").embed("a dog").vectors], atol=1e-4)
+    np.testing.assert_allclose([cat, dog], [cat_again, *pooler("mini").embed("a dog").vectors], atol=1e-4)
     assert cat @ dog < 0.99
-    assert result.usage.prompt_tokens == 3 * model("mini").embed("a cat").usage.prompt_tokens
+    assert result.usage.prompt_tokens == 3 * pooler("mini").embed("a cat").usage.prompt_tokens
 
 
-def test_a_vector_is_shortened_before_it_is_normalised_and_never_lengthened(model):
+def test_a_vector_is_shortened_before_it_is_normalised_and_never_lengthened(pooler):
     [raw], [short] = (
-        model("mini").embed("cat", p).vectors for p in ({"normalize": False}, {"dimensions": 32})
+        pooler("mini").embed("cat", p).vectors for p in ({"normalize": False}, {"dimensions": 32})
     )
     assert np.linalg.norm(raw) > 2
     np.testing.assert_allclose(short, raw[:32] / np.linalg.norm(raw[:32]), atol=1e-4)
     with pytest.raises(InvalidRequest, match=str(len(raw))):
-        model("mini").embed("cat", dimensions=len(raw) + 1)
+        pooler("mini").embed("cat", dimensions=len(raw) + 1)
 
 
-def test_a_text_keeps_its_start_when_cut(model):
-    cut = model("mini").embed([f"{'cat ' * 8}dog", f"{'cat ' * 8}bee"], truncate_prompt_tokens=4)
+def test_a_text_keeps_its_start_when_cut(pooler):
+    cut = pooler("mini").embed([f"{'cat ' * 8}dog", f"{'cat ' * 8}bee"], truncate_prompt_tokens=4)
     np.testing.assert_allclose(*cut.vectors, atol=1e-4)
     assert cut.usage.prompt_tokens == 8
 
 
-def test_pooling_to_embed_gives_the_embedding(model):
-    pooled = model("mini").pool(["a cat"], task="embed")
-    np.testing.assert_allclose(pooled.data, model("mini").embed("a cat").vectors, atol=1e-4)
+def test_pooling_to_embed_gives_the_embedding(pooler):
+    pooled = pooler("mini").pool(["a cat"], task="embed")
+    np.testing.assert_allclose(pooled.data, pooler("mini").embed("a cat").vectors, atol=1e-4)
 
 
-def test_texts_are_classified_when_no_task_is_named(model):
-    result = model("rank").pool(["a cat", "a dog"])
+def test_texts_are_classified_when_no_task_is_named(pooler):
+    result = pooler("rank").pool(["a cat", "a dog"])
     assert result.task == "classify"
     assert [item.keys() for item in result.data] == [{"label", "probs"}] * 2
 
 
-def test_rerank_sorts_the_scores_and_keeps_the_best(model):
+def test_rerank_sorts_the_scores_and_keeps_the_best(pooler):
     pairs = {"query": QUERY, "documents": DOCUMENTS}
-    scored, ranked = model("rank").pool(pairs), model("rank").pool(pairs, task="rerank", top_n=2)
+    scored, ranked = pooler("rank").pool(pairs), pooler("rank").pool(pairs, task="rerank", top_n=2)
     best_first = sorted(enumerate(scored.data), key=lambda item: -item[1])
     assert ranked.data == [{"index": i, "score": pytest.approx(s, abs=1e-3)} for i, s in best_first[:2]]
     assert (scored.task, ranked.data[0]["index"]) == ("score", 1)
 
 
-def test_a_pairs_length_includes_its_query(model):
-    short, long = (model("rank").pool({"query": query, "documents": DOCUMENTS}) for query in ("bees", QUERY))
+def test_a_pairs_length_includes_its_query(pooler):
+    short, long = (pooler("rank").pool({"query": query, "documents": DOCUMENTS}) for query in ("bees", QUERY))
     assert long.usage.prompt_tokens == short.usage.prompt_tokens + 3 * len(DOCUMENTS)
 
 
-def test_a_task_that_takes_texts_refuses_a_query(model):
+def test_a_task_that_takes_texts_refuses_a_query(pooler):
     with pytest.raises(InvalidRequest, match="classify takes texts and no query"):
-        model("rank").pool({"query": QUERY, "documents": DOCUMENTS}, task="classify")
+        pooler("rank").pool({"query": QUERY, "documents": DOCUMENTS}, task="classify")
+
+
+def test_a_text_keeps_its_end_when_the_left_is_cut(pooler):
+    texts = [f"dog {'cat ' * 8}", f"bee {'cat ' * 8}"]
+    cut = pooler("mini").embed(texts, truncate_prompt_tokens=4, truncation_side="left")
+    np.testing.assert_allclose(*cut.vectors, atol=1e-4)
+    assert cut.truncated == [0, 1]
+
+
+def test_every_model_counts_its_tokens_and_turns_them_back_into_text(pooler):
+    counted = (
+        pooler("mini").pool({"prompt": "bees make honey"}, task="tokenize", add_special_tokens=False).data
+    )
+    assert counted["count"] == len(counted["tokens"]) == 3
+    assert pooler("mini").pool({"tokens": counted["tokens"]}, task="detokenize").data == {
+        "prompt": "bees make honey"
+    }

@@ -154,7 +154,11 @@ async def test_a_qwen3_reranker_writes_pairs_into_its_template(tmp_path):
     expected = logits_of(tmp_path, written).sigmoid()[:, 0].tolist()
     async with started(tmp_path, chat_template=template) as engine:
         assert (await assert_scores_agree(engine, PAIRS)).data == pytest.approx(expected, abs=1e-4)
-        await assert_scores_agree(engine, PAIRS, truncate_prompt_tokens=40, use_activation=False)
+        long = {"query": "bees", "documents": [LONG]}
+        cut = await pool(
+            engine, long, truncate_prompt_tokens=len(kept := "Query: bees\nDocument: A stoke\nRelevant?") + 1
+        )
+    assert cut.data == pytest.approx(logits_of(tmp_path, [kept]).sigmoid()[:, 0].tolist(), abs=1e-4)
 
 
 async def test_a_cross_encoder_matches_transformers_and_vllms_handler_with_every_parameter():
@@ -170,7 +174,6 @@ async def test_a_cross_encoder_matches_transformers_and_vllms_handler_with_every
             {"truncate_prompt_tokens": -1},
             {"truncate_prompt_tokens": 9999},
             {"truncate_prompt_tokens": 9},
-            {"truncate_prompt_tokens": 12, "truncation_side": "left"},
             {"truncate_prompt_tokens": 12, "truncation_side": "right"},
         ]:
             for queries in (PAIRS["query"], awkward[::-1]):

@@ -37,7 +37,7 @@ def check_models(models: list[ModelSettings], gpus: list[Gpu], *, has_vllm: bool
         yield Finding("problem", "fleet", str(error))
     for model in models:
         replicas = [placement for placement in placements if placement.model.name == model.name]
-        findings = list(_check_engine(model, replicas, has_vllm)) if model.backend == "vllm" else []
+        findings = list(_check_engine(model, replicas, has_vllm)) if model.backend != "fake" else []
         yield from findings
         if replicas and not findings:
             devices = dict.fromkeys(f"GPU {gpu.id}" for replica in replicas for gpu in replica.gpus)

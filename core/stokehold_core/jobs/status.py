@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.results import Failure, Record
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled", "expired"]
@@ -52,6 +53,9 @@ class EngineInfo(Record):
     def pools_in_batches(self) -> bool:
         """Whether pool rows are quickest when many share a request."""
         return self.packed or self.backend_reason is not None
+
+    def wrong_kind(self, model: str, kind: str) -> InvalidRequest:
+        return InvalidRequest(f"model {model!r} cannot {kind}: it serves {' and '.join(self.kinds)} jobs")
 
 
 class Death(Record):

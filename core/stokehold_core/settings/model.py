@@ -61,7 +61,7 @@ class ModelSettings(Strict):
     model: Annotated[str, Field(min_length=1)]  # a model id or folder
     model_json: str | None = None  # Triton's file, which `load_fleet` has joined into `model` and `engine`
     aliases: list[Label] = Field(default_factory=list)
-    backend: Literal["vllm", "fake"] = "vllm"
+    backend: Literal["vllm", "sentence-transformers", "fake"] = "vllm"  # vllm gives way where it must
     engine: dict[str, Any] = Field(default_factory=dict)  # vLLM's engine and serving arguments
     env: dict[VariableName, VariableValue] = Field(default_factory=dict)
     loras: dict[str, str] = Field(default_factory=dict)  # adapter name: its id or folder

@@ -68,7 +68,7 @@ def _truncation(body: Json) -> Json:
         if most is not None:
             raise InvalidRequest("max_tokens cuts each text, so it does not go with truncate NONE")
         return {}
-    side = "left" if truncate == "START" else None  # with no side named, the closing special token is kept
+    side = "left" if truncate == "START" else None
     return {"truncate_prompt_tokens": -1 if most is None else most, "truncation_side": side}
 
 

@@ -55,7 +55,7 @@ async def reply_to(request: Request, error: Exception) -> Response:
         body = {"error": body["error"]["message"]}
     elif path.startswith(ANTHROPIC_PREFIX):
         body = anthropic_error(status, body)
-    elif path == "/v2/embed":  # where Cohere's clients look
+    elif path in ("/v2/embed", "/v2/rerank"):  # where Cohere's clients look
         body["message"] = body["error"]["message"]
     return JsonResponse(body, status, headers)
 

@@ -74,6 +74,9 @@ _EXAMPLES = {
     pooling.RERANK: _Example(
         "Rerank", "Rank documents by a query", _PAIR, {"data": [{"index": 0, "score": 0.9}]}
     ),
+    pooling.COHERE_RERANK: _Example(
+        "CohereRerank", "Rank documents, as at Cohere", _PAIR, {"data": [{"index": 0, "score": 0.9}]}
+    ),
     anthropic.MESSAGES: _Example(
         "Message", "Continue a conversation, as at Anthropic", {"messages": _HELLO, "max_tokens": 20}, _ANSWER
     ),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,6 +92,8 @@ def _render_pooling(call: Call, job_id: str, result: Json) -> Json:
     if call.body.get("encoding_format") == "base64":
         rows = _base64(rows, call.body)
     data = ({"index": index, "object": "pooling", "data": row} for index, row in enumerate(rows))
+    if entities := result.get("entities"):
+        data = (item | {"entities": found} for item, found in zip(data, entities, strict=True))
     return _listing("pool", call, job_id, result, data)
 
 
@@ -112,6 +115,13 @@ def _build_pairs(task: str, body: Json, params: Json) -> PoolRequest:
     if len(pairs) < len(given):
         raise InvalidRequest(f"give the queries once and the documents once, not as {', '.join(given)}")
     return PoolRequest.parse(pairs, params, task=task)
+
+
+def _build_coheres_rerank(body: Json, params: Json) -> PoolRequest:
+    """Cohere cuts a long document, and scores from 0 to 1. vLLM's clients ask for logits in so many words."""
+    wants_logits = PoolParams.join(params).use_activation is False
+    defaults = {"truncate_prompt_tokens": -1, "unit_scores": not wants_logits}
+    return _build_pairs("rerank", body, PoolParams.join(defaults, params).given())
 
 
 def _render_score(call: Call, job_id: str, result: Json) -> Json:
@@ -139,7 +149,8 @@ POOLING = Route(
 )
 CLASSIFY = Route(PoolParams, ("input",), _UNSUPPORTED | _AS_FLOATS, _build_classify, _render_classify)
 _NOT_FOR_PAIRS = _UNSUPPORTED | _AS_FLOATS
-_NOT_FOR_PAIRS |= {"instruction": (), "max_tokens_per_doc": (0,), "max_tokens_per_query": (0,)}
+_NOT_FOR_PAIRS |= {"instruction": (), "max_tokens_per_query": (0,)}
 _RERANK_KEYS = (*PAIR_KEYS, "return_documents")
 SCORE = Route(PoolParams, PAIR_KEYS, _NOT_FOR_PAIRS, partial(_build_pairs, "score"), _render_score)
 RERANK = Route(PoolParams, _RERANK_KEYS, _NOT_FOR_PAIRS, partial(_build_pairs, "rerank"), _render_rerank)
+COHERE_RERANK = replace(RERANK, build=_build_coheres_rerank)

@@ -1,8 +1,7 @@
-"""Engines: the interface, the vLLM adapter and a fake."""
+"""Engines: the interface, vLLM, a model's own library, and a fake."""
 
-from stokehold_core import extras
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.interface import Engine, StartFailure
+from stokehold_worker.engine.interface import Engine
 
 
 async def start_engine(model: ModelSettings) -> Engine:
@@ -12,8 +11,6 @@ async def start_engine(model: ModelSettings) -> Engine:
 
         return await FakeEngine.start(model)
 
-    if hint := extras.missing("vllm"):
-        raise StartFailure(hint, fatal=True)
-    from stokehold_worker.engine.vllm.adapter import VllmEngine
+    from stokehold_worker.engine import backends
 
-    return await VllmEngine.start(model)
+    return await backends.start(model)

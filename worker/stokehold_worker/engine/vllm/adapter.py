@@ -22,14 +22,15 @@ from stokehold_worker.engine.interface import (
     StartFailure,
     Tokenizing,
 )
+from stokehold_worker.engine.pooling.pipeline import Pipeline
 from stokehold_worker.engine.vllm import early_import, environment, failures
 from stokehold_worker.engine.vllm.error_log import ErrorLog
-from stokehold_worker.engine.vllm.source import Source, locate
+from stokehold_worker.engine.vllm.source import Source
 
 if TYPE_CHECKING:
     from stokehold_worker.engine.vllm.generation import Generator
     from stokehold_worker.engine.vllm.loras import Loras
-    from stokehold_worker.engine.vllm.pooling import Pooler
+    from stokehold_worker.engine.vllm.pooling import VllmPooler
 
 # Python's default of a few hundred has it collect many times in each engine step.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -45,19 +46,18 @@ class VllmEngine:
         self._errors = ErrorLog()
         self._llm: Any = None
         self._generator: Generator | None = None
-        self._pooler: Pooler | None = None
+        self._pooler: VllmPooler | None = None
         self._steps = 0
 
     @classmethod
-    async def start(cls, model: ModelSettings) -> Self:
-        source = locate(model)
+    async def start(cls, model: ModelSettings, source: Source, pipeline: Pipeline) -> Self:
         environment.before_import(model, source)
         gpus_were_busy = failures.gpus_are_busy()
         engine = cls(model)
         gc.disable()  # a start makes millions of lasting objects, and hardly any garbage
         try:
             engine._resources.enter_context(engine._errors)
-            await engine._load(source)
+            await engine._load(source, pipeline)
             await engine._warm_up()
         except BaseException as error:
             reported = engine._errors.first()
@@ -71,7 +71,7 @@ class VllmEngine:
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         return engine
 
-    async def _load(self, source: Source) -> None:
+    async def _load(self, source: Source, pipeline: Pipeline) -> None:
         if imports_early := early_import.is_wanted(self._model):
             early_import.begin()
         with environment.log_levels_kept():
@@ -80,13 +80,13 @@ class VllmEngine:
             check_release()  # before the imports that a wrong release may break
             from stokehold_worker.engine.vllm.generation import Generator
             from stokehold_worker.engine.vllm.loras import Loras
-            from stokehold_worker.engine.vllm.pooling import Pooler
+            from stokehold_worker.engine.vllm.pooling import VllmPooler
             from stokehold_worker.engine.vllm.serving import GENERATING_TASKS, serve
             from stokehold_worker.engine.vllm.token_tasks import run_token_task
 
             if imports_early:
                 early_import.hand_to_vllm()
-            serving = await self._resources.enter_async_context(serve(self._model, source))
+            serving = await self._resources.enter_async_context(serve(self._model, source, pipeline))
         self._llm, self._tokens = serving.llm, serving.tokens
         self._loras = Loras(serving, source)
         self._run_token_task = partial(run_token_task, serving)
@@ -97,7 +97,7 @@ class VllmEngine:
             # A few requests end in each step, and their successors must already wait in the engine.
             slots, kinds, dimensions = batch + max(4, batch // 8), ["generate"], None
         else:
-            self._pooler = Pooler(serving)
+            self._pooler = VllmPooler(serving)
             self._resources.push_async_callback(self._pooler.close)
             await self._pooler.start()
             packed, dimensions = self._pooler.packed, self._pooler.widths.get("embed")
@@ -142,13 +142,13 @@ class VllmEngine:
         self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None = None
     ) -> Generation:
         if self._generator is None:
-            raise self._wrong_kind("generate")
+            raise self.info.wrong_kind(self._model.name, "generate")
         with self._blaming_death(), self._loras.in_use(request.params.lora):
             return await self._generator.generate(request, context, on_delta)
 
     async def embed(self, request: EmbedRequest, context: Context) -> Embeddings:
         if self._pooler is None or "embed" not in self._pooler.tasks:
-            raise self._wrong_kind("embed")
+            raise self.info.wrong_kind(self._model.name, "embed")
         with self._blaming_death(), self._loras.in_use(request.params.lora):
             return await self._pooler.embed(request, context)
 
@@ -156,29 +156,20 @@ class VllmEngine:
         if request.task in TOKEN_TASKS:
             return await self._run_token_task(request, context)
         if self._pooler is None:
-            raise self._wrong_kind("pool")
+            raise self.info.wrong_kind(self._model.name, "pool")
         with self._blaming_death(), self._loras.in_use(request.params.lora):
             return await self._pooler.pool(request, context)
 
     async def tokenizing(self, prompt_name: str | None) -> Tokenizing:
-        from stokehold_worker.engine.vllm.prompts import Prompts
-
         backend = getattr(self._tokens.tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise InvalidRequest("this model has no Hugging Face tokenizer")
-        tokenizing = Tokenizing(await asyncio.to_thread(backend.to_str), self._tokens.lower_case)
-        if prompt_name:
-            prompts = await asyncio.to_thread(Prompts, self._llm.model_config)
-            tokenizing.prefix = str(prompts.prefixed([""], prompt_name)[0])
-        return tokenizing
+        prefix = self._pooler.prompts.named(prompt_name) if self._pooler else ""
+        return Tokenizing(await asyncio.to_thread(backend.to_str), self._tokens.lower_case, prefix)
 
     async def set_adapters(self, loras: Mapping[str, str]) -> None:
         await self._loras.change_to(loras)
         self.info = self.info.model_copy(update={"revision": self._loras.source.revision})
-
-    def _wrong_kind(self, kind: str) -> InvalidRequest:
-        served = " and ".join(self.info.kinds)
-        return InvalidRequest(f"model {self._model.name!r} cannot {kind}: it serves {served} jobs")
 
     def death(self) -> str | None:
         if self._llm is not None and not self._llm.errored:

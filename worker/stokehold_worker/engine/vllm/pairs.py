@@ -9,7 +9,7 @@ import orjson
 from vllm.entrypoints.pooling.scoring.protocol import ScoreQueriesDocumentsRequest
 
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.params import PoolParams
+from stokehold_core.jobs.params import Params, PoolParams
 from stokehold_worker.engine.interface import Context, Pooling
 from stokehold_worker.engine.vllm.pool_call import PoolCall, token_types
 from stokehold_worker.engine.vllm.serving import Serving
@@ -30,7 +30,7 @@ class PairTokenizer:
         self._tokenizer = tokenizer
         self._has_types = "token_type_ids" in serving.tokens.tokenizer.model_input_names
         self._template: list[str] | None = None  # the text before, between and after the two
-        reader = getattr(serving.handlers.serving_scores, "io_processor", None)  # one label, or no handler
+        reader = getattr(serving.handlers.serving_scores, "io_processor", None)  # if it has one label
         template = reader and pair_template(reader)
         if reader and (template or reader.supports_score_template or not reader.use_sep_token):
             text, _ = reader.get_score_prompt(_PLACEHOLDER, _PLACEHOLDER, {}, template)
@@ -41,8 +41,9 @@ class PairTokenizer:
         """One that gives the same tokens as vLLM's handler, or None, with the reason logged."""
         try:
             pairs = cls(serving, tokenizer)
-            # The handler would cut the end off a template.
-            keeps = [None] if pairs._template else [-1, 16]
+            if not serving.handlers.serving_scores:
+                return pairs
+            keeps = [None] if pairs._template else [-1, 16]  # the handler would cut the end off a template
             for keep, query, document in zip(keeps, SAMPLES, SAMPLES[1:], strict=False):
                 params = PoolParams(truncate_prompt_tokens=keep)
                 call = PoolCall(serving, params, Context("pair-check"))
@@ -53,12 +54,12 @@ class PairTokenizer:
                 ]:
                     raise ValueError(f"their tokens differ with the parameters {params.given()}")
         except Exception as error:
-            logger.warning("vLLM's handler reads the pairs of %s, not we: %r", serving.model.name, error)
+            logger.warning("our reading of %s's pairs is not vLLM's: %r", serving.model.name, error)
             return None
         return pairs
 
     async def encode(
-        self, queries: list[str], documents: list[Any], params: PoolParams, priority: int
+        self, queries: list[str], documents: list[Any], params: Params, priority: int
     ) -> Encoded:
         if len(queries) == 1:
             queries = queries * len(documents)
@@ -70,7 +71,7 @@ class PairTokenizer:
 
 
 async def score_by_handler(
-    serving: Serving, queries: list[str], documents: list[str], params: PoolParams, context: Context
+    serving: Serving, queries: list[str], documents: list[str], params: Params, context: Context
 ) -> Pooling:
     """For any model and parameters. One query's documents go together, unless one of them is refused."""
     if len(queries) == 1:
@@ -95,9 +96,7 @@ async def score_by_handler(
     return scores
 
 
-async def _ask_handler(
-    call: PoolCall, queries: list[str], documents: list[str], params: PoolParams
-) -> Pooling:
+async def _ask_handler(call: PoolCall, queries: list[str], documents: list[str], params: Params) -> Pooling:
     tokens = call.serving.tokens
     for text in (*queries, *documents):
         tokens.check_size([text])

@@ -6,18 +6,17 @@ from contextlib import aclosing
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 from vllm.inputs import tokens_input
 
 from stokehold_core.jobs.params import Params
 from stokehold_worker.engine.interface import Context
+from stokehold_worker.engine.pooling.pooler import Array
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.call import Call
 from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
-Array = NDArray[np.float32]
 _TOKEN_TYPES = "compressed_token_type_ids"  # vLLM's name for where the second token type lies
 
 

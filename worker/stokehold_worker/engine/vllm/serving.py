@@ -20,12 +20,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from stokehold_core.extras import missing
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.engine.pooling.pipeline import Pipeline, read_pipeline
 from stokehold_worker.engine.vllm import (
     arguments,
     decode,
     environment,
     packed,
     pending_calls,
+    pipelines,
     pooling_scheduler,
     versions,
 )
@@ -52,18 +54,22 @@ class Serving:
     tokens: Tokens
     access: Access
     activation: Callable[[Any], Any] | None  # of a classifier, where the engine leaves it to us
+    pipeline: Pipeline
 
 
 @asynccontextmanager
-async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
+async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> AsyncIterator[Serving]:
     if current_platform.is_cpu():
         environment.on_cpu()
     table = _defaults(model, source) | model.engine | {"model": model.model}
+    if "://" in model.model:
+        pipeline = _pipeline_in_bucket(model, table)
+    pipelines.add_arguments(pipeline, table)
+    if steps := pipelines.extra_steps(pipeline, model):
+        table["worker_extension_cls"] = packed.EXTENSION
     versions.correct_sliding_window(source.config, table)
     activation = versions.take_over_activation(source.config, table)
-    args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
-    validate_parsed_serve_args(args)
-    config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
+    args, config = _parse(table)
     if config.runner_type == "pooling":
         _fill_in_for_pooling(args, model, config)
     else:
@@ -90,10 +96,31 @@ async def serve(model: ModelSettings, source: Source) -> AsyncIterator[Serving]:
         if tasks == ("transcription",) and (hint := missing("audio")):
             raise StartFailure(hint, fatal=True)
         _limit_to_positions(llm.model_config)
+        if pipeline.max_length and config.runner_type == "pooling" and "max_model_len" not in model.engine:
+            llm.model_config.max_model_len = min(llm.model_config.max_model_len, pipeline.max_length)
+        if steps:
+            await llm.collective_rpc("install_modules", kwargs=steps)
         await decode.attach(llm, model)
         handlers = State()
         await versions.init_app_state(llm, handlers, args, tasks)
-        yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation)
+        yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation, pipeline)
+
+
+def _parse(table: dict[str, Any]) -> tuple[Any, Any]:
+    """vLLM's arguments, and what it makes of the model."""
+    args = arguments.parse(make_arg_parser(FlexibleArgumentParser()), table)
+    validate_parsed_serve_args(args)
+    return args, AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
+
+
+def _pipeline_in_bucket(model: ModelSettings, table: dict[str, Any]) -> Pipeline:
+    """Only vLLM can read a bucket. It copies a model's JSON files to a folder, but no module's weights."""
+    pipeline = read_pipeline(model.model_copy(update={"model": _parse(table)[1].model}), Source())
+    if pipelines.is_set_up_by_hand(model):
+        return Pipeline(settings=pipeline.settings)
+    if pipelines.obstacle(pipeline, model) or pipeline.config_of("Dense") or pipeline.config_of("LayerNorm"):
+        raise StartFailure(f"vLLM cannot run {model.model} from a bucket: copy it to a folder", fatal=True)
+    return pipeline
 
 
 def _fill_in_for_pooling(args: Any, model: ModelSettings, config: Any) -> None:

@@ -14,16 +14,16 @@ from stokehold_worker.engine.vllm.packed.check import Ordinary, find_difference
 from stokehold_worker.engine.vllm.packed.path import NotCovered, PackedPath
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
-__all__ = ["PackedPath", "attach", "batch_tokens", "engine_arguments"]
+__all__ = ["EXTENSION", "PackedPath", "attach", "batch_tokens", "engine_arguments"]
 
 logger = logging.getLogger(__name__)
 
-_EXTENSION = f"{__name__}.extension.PackedExtension"
+EXTENSION = f"{__name__}.extension.PackedExtension"
 
 
 def engine_arguments(model: ModelSettings) -> dict[str, Any]:
     """Defaults that the engine must start with."""
-    return {"worker_extension_cls": _EXTENSION} if model.packed else {}
+    return {"worker_extension_cls": EXTENSION} if model.packed else {}
 
 
 def batch_tokens(config: Any) -> int:

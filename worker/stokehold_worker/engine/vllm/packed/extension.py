@@ -21,6 +21,14 @@ class PackedExtension:
     vllm_config: Any
     _packed_runner: CpuRunner | CudaRunner
 
+    def install_modules(self, **steps: Any) -> None:
+        """For both paths. It is here since vLLM takes only one extension."""
+        from stokehold_worker.engine.vllm.modules import install
+
+        install(
+            self.model_runner.get_model(), self.vllm_config.model_config, self.model_runner.device, **steps
+        )
+
     def packed_load(self, task: str) -> dict[str, Any]:
         try:
             with torch.inference_mode():

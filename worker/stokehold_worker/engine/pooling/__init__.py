@@ -1,0 +1,1 @@
+"""What embed and pool jobs mean, whichever back end runs the model."""
