@@ -1,4 +1,4 @@
-"""The sentence-transformers back end, on models that only it runs rightly, against the library's own calls."""
+"""The sentence-transformers back end, against the library's own calls."""
 
 import asyncio
 import contextlib

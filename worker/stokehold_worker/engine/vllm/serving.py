@@ -30,6 +30,7 @@ from stokehold_worker.engine.vllm import (
     pipelines,
     pooling_scheduler,
     versions,
+    whisper_rules,
 )
 from stokehold_worker.engine.vllm.access import Access
 from stokehold_worker.engine.vllm.source import Source
@@ -75,6 +76,8 @@ async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> Asy
     else:
         if "worker_extension_cls" not in model.engine:
             args.worker_extension_cls = "stokehold_worker.engine.vllm.named_logprobs.Extension"
+        if rules := whisper_rules.logits_processors(config):
+            args.logits_processors = [*(args.logits_processors or ()), *rules]
         decode.fill_in(args, model, config)
     if args.enforce_eager and current_platform.is_cpu():
         environment.without_compiler()

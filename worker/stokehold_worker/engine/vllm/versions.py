@@ -10,7 +10,7 @@ from vllm import exceptions
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm.releases import NEWEST_CHECKED, OLDEST
+from stokehold_worker.engine.vllm.releases import OLDEST, TESTED, TESTED_NAMES
 
 try:
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -32,10 +32,11 @@ def check_release() -> None:
     """For a vLLM that came in an image or was installed by hand. A new model may need a new release."""
     release = vllm.__version_tuple__[:2]
     if release < OLDEST:
-        raise StartFailure(f"vLLM {vllm.__version__} is too old: install 0.{OLDEST[1]} or later", fatal=True)
-    if release > NEWEST_CHECKED:
-        newest = f"0.{NEWEST_CHECKED[1]}"
-        logger.warning("vLLM %s is newer than %s, the newest that was checked", vllm.__version__, newest)
+        raise StartFailure(f"vLLM {vllm.__version__} is too old: install {TESTED_NAMES}", fatal=True)
+    if release not in TESTED:
+        logger.warning(
+            "vLLM %s was never tested: if a model fails, install %s", vllm.__version__, TESTED_NAMES
+        )
 
 
 def has_v2_model_runner(vllm_config: Any) -> bool:
