@@ -9,7 +9,7 @@ from collections.abc import Collection
 from stokehold.openai_format.call import Call, Route
 from stokehold.openai_format.errors import error_body, error_reply
 from stokehold.openai_format.generation import CHAT, COMPLETIONS
-from stokehold.openai_format.pooling import CLASSIFY, EMBEDDINGS, POOLING, RERANK, SCORE
+from stokehold.openai_format.pooling import CLASSIFY, COHERE_RERANK, EMBEDDINGS, POOLING, RERANK, SCORE
 from stokehold.openai_format.responses import RESPONSES
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import unknown
@@ -27,7 +27,7 @@ ROUTES: dict[str, Route] = {
     "/v1/score": SCORE,
     "/rerank": RERANK,
     "/v1/rerank": RERANK,
-    "/v2/rerank": RERANK,
+    "/v2/rerank": COHERE_RERANK,
 }
 
 

@@ -41,7 +41,8 @@ class Timeline:
         if whole and whole[-1].end >= _EDGE_SECONDS and (has_more or len(whole) < len(segments)):
             segments, heard = whole, whole[-1].end
         else:
-            heard = max(edge, segments[-1].end) if segments else edge
+            # What follows is silence, or the start of a word that was too short to hear.
+            heard = max((edge + seconds) / 2, segments[-1].end if segments else 0)
         for segment in segments:
             text = self._decode(segment.tokens)
             self.segments.append({

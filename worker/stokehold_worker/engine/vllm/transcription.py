@@ -27,6 +27,7 @@ _SAMPLING = (
     "top_k", "top_p",
 )  # fmt: skip
 _PARAMS = (*_SAMPLING, "cache_salt", "extra", "lora", "max_tokens", "stream", "transcription")
+_WHISPER_OPENING = 4  # tokens, which name the language and the task
 _INPUT = "a transcription's input is a conversation with one recording, and at most some text to guide it"
 
 
@@ -66,12 +67,16 @@ class _TranscribeCall(Call):
         if on_delta and options.timestamps:
             raise InvalidRequest("a transcription with timestamps cannot be streamed")
         recording, prompt = _recording_and_prompt(await self.serving.access.inline_media(conversation))
-        self.serving.tokens.check_size([prompt])
+        tokens = self.serving.tokens
+        tokens.check_size([prompt])
         audio = await read_recording(recording)
-        plain_ids = self.serving.tokens.plain_ids
         # vLLM 0.26 misspells this token of Whisper's, so we write the prompt ourselves.
-        if len(previous := plain_ids("<|startofprev|>")) == 1:
-            self._guide, prompt = previous + plain_ids(f" {prompt.strip()}") if prompt.strip() else [], ""
+        if prompt.strip() and len(previous := tokens.plain_ids("<|startofprev|>")) == 1:
+            text, prompt = f" {prompt.strip()}", ""
+            self._guide = previous + await tokens.run(
+                self.context.priority, len(text), tokens.plain_ids, text
+            )
+            tokens.check_fit(self._guide, reserved=_WHISPER_OPENING + 1)  # or the engine would end
         fields = self.params.model_dump(include=set(_SAMPLING), exclude_none=True) | {
             "file": UploadFile(io.BytesIO(audio)),
             "language": options.language,
