@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: No part of the fleet reaches Redis, so submits are refused.
 
+      - alert: StokeholdRedisFull
+        expr: max(stokehold_redis_full) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis is near its memory limit, so submits are refused.
+
       - alert: StokeholdNoWorker
         # Long enough for a start from zero replicas.
         expr: >-
@@ -52,7 +59,24 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over a tenth of the tasks of {{ $labels.model }} fail; `stokehold failed` says why.
+          summary: Over a tenth of the tasks of {{ $labels.model }} fail; `stokehold failed` or `status` says why.
+
+      - alert: StokeholdRowsFailing
+        # With no wait, since a run whose rows all fail stops within seconds.
+        expr: >-
+          max by (model, cause) (increase(stokehold_bulk_rows_total{state="failed"}[10m]))
+          / on (model) group_left
+          sum by (model) (max by (model, cause) (increase(stokehold_bulk_rows_total[10m]))) > 0.1
+        labels: {severity: warning}
+        annotations:
+          summary: Over a tenth of the bulk rows of {{ $labels.model }} fail with {{ $labels.cause }}; the fleet page says why.
+
+      - alert: StokeholdRunFailed
+        expr: max by (tenant, state) (stokehold_bulk_runs{state=~"failed|lost"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A bulk run of {{ $labels.tenant }} is marked {{ $labels.state }}; `stokehold status` says why.
 
       - alert: StokeholdUnreadableMessages
         expr: max by (model) (increase(stokehold_messages_unreadable_total[15m])) > 0

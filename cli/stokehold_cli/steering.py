@@ -1,10 +1,11 @@
-"""What the commands jobs, cancel and drain do, apart from their options."""
+"""What the commands jobs, cancel, resume and drain do, apart from their options."""
 
 import asyncio
 import sys
 import time
 
 from stokehold.session import Session
+from stokehold.waiting import why_held
 from stokehold_cli.terminal import duration, note, table
 from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout, StokeholdError
 from stokehold_core.jobs.listing import MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage, ListedJob
@@ -72,6 +73,11 @@ def cancellation_text(done: Cancellation) -> str:
 
 def _jobs(count: int) -> str:
     return "1 job" if count == 1 else f"{count} jobs"
+
+
+async def resume(session: Session, name: str) -> tuple[bool, str | None]:
+    """Whether this is a change, and what still holds its jobs."""
+    return await session.set_paused(name, False), await why_held(session.store, name)
 
 
 async def drain(session: Session, worker: str, timeout: float | None) -> None:

@@ -4,9 +4,10 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import TypedDict
 
+from stokehold.session import Session
 from stokehold_cli.terminal import duration, show, show_json, table
 from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.jobs.status import (
@@ -18,50 +19,53 @@ from stokehold_core.jobs.status import (
     WorkerStatus,
 )
 from stokehold_core.logs import inert
-from stokehold_core.store import Store
+from stokehold_core.store.runs import RunProgress
 
 _USAGE_DAYS = 30
-_TENANTS_SHOWN = 10
+_ROWS_SHOWN = 10  # of tenants, and of runs
 _WATCH_SECONDS = 1
 
 
 class FleetView(TypedDict):
     models: list[ModelStatus]
     unowned_queues: list[UnownedQueue]
+    runs: list[RunProgress]
     usage: list[TenantUsage]
     warnings: list[str]
 
 
-async def look_at(store: Store) -> FleetView:
+async def look_at(session: Session) -> FleetView:
+    store = session.store
     return FleetView(
         models=await store.survey(),
         unowned_queues=await store.unowned_queues(),
+        runs=await session.runs(),
         usage=await store.usage(_USAGE_DAYS),
-        warnings=await store.risks(),
+        warnings=await session.warnings(),
     )
 
 
-async def watch_fleet(store: Store, *, as_json: bool) -> None:
+async def watch_fleet(session: Session, *, as_json: bool) -> None:
     """Until interrupted, through any outage of Redis."""
     if as_json:
-        async for view in _views(store):
+        async for view in _views(session):
             show_json({"error": str(view)} if isinstance(view, Unavailable) else view)
     elif not sys.stdout.isatty():
-        async for view in _views(store):
+        async for view in _views(session):
             show(f"{_frame(view)}\n")
     else:
         from rich.live import Live
         from rich.text import Text
 
         with Live(auto_refresh=False) as screen:
-            async for view in _views(store):
+            async for view in _views(session):
                 screen.update(Text(inert(_frame(view))), refresh=True)
 
 
-async def _views(store: Store) -> AsyncIterator[FleetView | Unavailable]:
+async def _views(session: Session) -> AsyncIterator[FleetView | Unavailable]:
     while True:
         try:
-            yield await look_at(store)
+            yield await look_at(session)
         except Unavailable as error:
             yield error
         await asyncio.sleep(_WATCH_SECONDS)
@@ -79,6 +83,7 @@ def fleet_text(fleet: FleetView) -> str:
     sections = [
         _models(models) if models else "No worker or gateway has registered a model in this Redis.",
         workers and _workers(workers),
+        fleet["runs"] and _runs(fleet["runs"]),
         fleet["usage"] and _usage(fleet["usage"]),
         "\n".join(remarks + fleet["warnings"]),
     ]
@@ -86,7 +91,8 @@ def fleet_text(fleet: FleetView) -> str:
 
 
 def _models(models: list[ModelStatus]) -> str:
-    header = ("MODEL", "WAITING", "RUNNING", "OLDEST", "TASKS/S", "TOKENS/S", "SUCCEEDED", "FAILED", "READY")
+    header = ("MODEL", "WAITING", "RUNNING", "OLDEST", "TASKS/S", "TOKENS/S")
+    outcomes = ("SUCCEEDED", "FAILED", "FAILED ROWS")
     rows = (
         (
             model.name,
@@ -97,11 +103,12 @@ def _models(models: list[ModelStatus]) -> str:
             f"{model.tokens_per_second:.0f}",
             model.totals["succeeded"],
             model.totals["failed"],
+            model.totals["rows_failed"],
             f"{sum(worker.state == 'ready' for worker in model.workers)}/{len(model.workers)}",
         )
         for model in models
     )
-    return table(header, rows)
+    return table((*header, *outcomes, "READY"), rows)
 
 
 def _workers(workers: list[WorkerStatus]) -> str:
@@ -109,12 +116,21 @@ def _workers(workers: list[WorkerStatus]) -> str:
     return table(("WORKER", "MODEL", "STATE", "GPUS", "RESTARTS", "DETAIL"), rows)
 
 
+def _runs(runs: list[RunProgress]) -> str:
+    ranked = sorted(runs, key=lambda run: run.state != "running")
+    rows = [(r.name, r.model, r.tenant, r.state, r.ok, r.failed, r.cause or "") for r in ranked]
+    return _first_rows(("RUN", "MODEL", "TENANT", "STATE", "OK", "FAILED", "CAUSE"), rows)
+
+
 def _usage(usage: list[TenantUsage]) -> str:
     ranked = sorted(usage, key=lambda used: -used.prompt_tokens - used.completion_tokens)
-    rows = ((u.tenant, u.model, u.prompt_tokens, u.completion_tokens) for u in ranked[:_TENANTS_SHOWN])
-    rest = len(usage) - _TENANTS_SHOWN
-    more = f"\nand {rest} more, which --json lists" if rest > 0 else ""
-    return table(("TENANT", "MODEL", "PROMPT TOKENS", f"COMPLETION TOKENS ({_USAGE_DAYS} DAYS)"), rows) + more
+    rows = [(u.tenant, u.model, u.prompt_tokens, u.completion_tokens) for u in ranked]
+    return _first_rows(("TENANT", "MODEL", "PROMPT TOKENS", f"COMPLETION TOKENS ({_USAGE_DAYS} DAYS)"), rows)
+
+
+def _first_rows(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    rest = len(rows) - _ROWS_SHOWN
+    return table(header, rows[:_ROWS_SHOWN]) + (f"\nand {rest} more, which --json lists" if rest > 0 else "")
 
 
 def _remarks(model: ModelStatus) -> list[str]:
@@ -125,8 +141,8 @@ def _remarks(model: ModelStatus) -> list[str]:
         event = "failed start" if death.at_start else "death"
         when = f"{_moment(death.time)}, {duration(max(0, time.time() - death.time))} ago"
         remarks.append(f"the last {event}: {death.cause} ({death.worker}, {when})")
-    elif model.last_start_failure:  # as supervisors of release 0.1.0 report it
-        remarks.append(f"the last failed start: {model.last_start_failure}")
+    if model.engine and model.engine.backend_reason:
+        remarks.append(f"runs on sentence-transformers, as {model.engine.backend_reason}")
     return remarks
 
 

@@ -15,6 +15,7 @@ from celery.canvas import Signature
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from stokehold_core.celery.canvas import keep_chord
 from stokehold_core.jobs.errors import InvalidRequest, Unavailable, UnknownModel
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.store.keys import key, queue_name
@@ -156,6 +157,20 @@ def _prepare_followers(sender: str, body: Any, **_: Any) -> None:
     errbacks = [step["options"].get("link_error") for step in ours]
     for errback in _steps([body[2]["errbacks"] if sender.startswith(_PREFIX) else None, errbacks]):
         _warn_if_it_needs_an_exception(errback)
+
+
+@signals.before_task_publish.connect
+def _keep_chords(headers: dict[str, Any], body: Any, **_: Any) -> None:
+    """The fleet's upkeep does this too, but all of the fleet may be down for as long as the parts wait."""
+    if not isinstance(body, tuple):
+        return
+    own = {"chord": body[2]["chord"], "group_id": headers.get("group")}
+    for options in (own, *(step.get("options", {}) for step in body[2]["chain"] or ())):
+        if options.get("chord") and options.get("group_id"):
+            backend = getattr(options["chord"], "app", current_app).backend
+            if isinstance(backend, RedisBackend):
+                with suppress(RedisError):
+                    keep_chord(backend, options["group_id"])
 
 
 def _steps(canvases: Iterable[Any]) -> Iterator[Any]:

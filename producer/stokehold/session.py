@@ -29,7 +29,7 @@ from stokehold_core.store import Store
 from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.records import Order, Registration, Snapshot
 from stokehold_core.store.registry import by_name
-from stokehold_core.store.runs import RunProgress, report_rows_left, report_run
+from stokehold_core.store.runs import RunProgress, recent_runs, report_run
 from stokehold_core.store.selection import Selection, check_not_empty
 from stokehold_core.store.store import Verdict, unknown_job
 
@@ -188,10 +188,17 @@ class Session(AbstractAsyncContextManager["Session"]):
         finally:  # even if the model is gone, since an earlier call may have been interrupted
             await asyncio.to_thread(end_removed_canvases, self.store.url)
 
-    async def report_run(self, run: RunProgress, rows_left: dict[str, int], *, listed: bool = True) -> bool:
-        """Tell the autoscaler, and if `listed` the fleet page. Returns whether the run is asked to stop."""
-        await report_rows_left(self.store, run.id, rows_left)
-        return listed and await report_run(self.store, run)
+    async def report_run(self, run: RunProgress) -> bool:
+        """Tell the fleet page and the autoscaler. Returns whether the run is asked to stop."""
+        return await report_run(self.store, run)
+
+    async def runs(self) -> list[RunProgress]:
+        return await recent_runs(self.store)
+
+    async def warnings(self) -> list[str]:
+        """What an operator should know of Redis."""
+        full = await self.store.why_full()
+        return ([full] if full else []) + await self.store.risks()
 
     async def replay(self, job_id: str, *, max_tenant_backlog: int | None = None) -> str:
         """Submit a failed job again, and return the new job's id. The old one keeps its outcome."""

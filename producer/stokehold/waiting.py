@@ -1,4 +1,4 @@
-"""Why a queued job waits, and for how long."""
+"""Why a model's jobs wait, and for how long one of them will."""
 
 from typing import Any
 
@@ -24,6 +24,15 @@ async def explain_wait(store: Store, job_id: str, record: JobRecord) -> dict[str
     return {"position": position, "reason": f"no worker is up for model {record['model']}"}
 
 
+async def why_held(store: Store, name: str) -> str | None:
+    """What keeps jobs from a model, an alias or a worker, if anything does."""
+    for model in await store.survey():
+        workers = [worker for worker in model.workers if worker.name == name]
+        if workers or name in (model.name, *model.aliases):
+            return _obstacle(model.model_copy(update={"workers": workers or model.workers}))
+    return None
+
+
 def _obstacle(model: ModelStatus) -> str | None:
     if model.paused:
         return f"model {model.name} is paused until `stokehold resume {model.name}`"
@@ -32,8 +41,9 @@ def _obstacle(model: ModelStatus) -> str | None:
         return None
     if "asleep" in states:
         return f"model {model.name} is asleep while another model has its GPU, or until it is loaded"
-    if "paused" in states:
-        return f"model {model.name} is paused: its worker's consumer was cancelled, or it was drained"
+    for worker in model.workers:
+        if worker.state == "paused":
+            return f"worker {worker.name} is paused ({worker.detail})"
     failure = f"; the last failed start: {model.last_start_failure}" if model.last_start_failure else ""
     if model.last_death and not model.last_death.at_start:
         failure = f"; the last death of a worker: {model.last_death.cause}"

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import httpx
@@ -5,10 +6,13 @@ import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
 from stokehold import Client, JobFailed
+from stokehold_core.connection import connect
 from stokehold_core.jobs.status import Sample
+from stokehold_core.store.keys import key
+from stokehold_core.store.runs import SILENCE_SECONDS, RunProgress
 from stokehold_gateway.pages.overview import series
 from tests.batches.support import chat_line, ended, start
-from tests.faults.helpers import frozen
+from tests.faults.helpers import frozen, in_session
 from tests.supervisor.processes import worker_process
 from tests.support import PATIENCE, fake_model
 from tests.tools import tool
@@ -41,9 +45,13 @@ def page(signed_out):
     return signed_out
 
 
-def sign_in(page, key):
-    page.get_by_label("An operator's API key").fill(key)
+def sign_in(page, api_key):
+    page.get_by_label("An operator's API key").fill(api_key)
     page.get_by_role("button", name="Sign in").click()
+
+
+def overview_of(stack):
+    return httpx.get(f"{stack.gateway.url}/fleet/overview", auth=("", "operator")).json()
 
 
 def row(page, section, text):
@@ -73,15 +81,119 @@ def test_it_shows_the_fleet_as_it_changes_and_users_text_stays_text(page, stack,
     assert "private" not in page.content()
 
 
+def test_failed_rows_are_failures_and_show_their_cause(page, stack, openai, tmp_path):
+    failed_rows = page.locator("#models dl div", has_text="Failed rows").locator("dd")
+    before = overview_of(stack)["models"][0]["totals"]["rows_failed"]
+    with Client(stack.redis_url) as client:
+        client.run(["break"] * 3, tmp_path / "broken.jsonl", model="chat", task="generate")
+        client.run(["a", "break"], tmp_path / "mixed.jsonl", model="chat", task="generate")
+    batch = ended(openai, start(openai, [chat_line("a", "break")]))
+    for name in ("broken.jsonl", batch.id):
+        expect(row(page, "work", name).locator(".pill.bad")).to_have_text("failed")
+        expect(row(page, "work", name)).to_contain_text("told to fail")
+    expect(row(page, "work", "mixed.jsonl").locator(".pill.mixed")).to_have_text("finished with failures")
+    expect(failed_rows).to_have_text(str(before + 5))
+
+
+def test_a_killed_runner_stays_as_lost(page, stack):
+    run = RunProgress(id="killed", name="killed.jsonl", model="chat", tenant="default", started_at=1)
+    in_session(stack.redis_url, lambda session: session.report_run(run))
+    with connect(stack.redis_url) as redis:
+        redis.zincrby(key("runs", "default"), -SILENCE_SECONDS - 2, "killed")
+    page.reload()
+    expect(row(page, "work", "killed.jsonl")).to_contain_text("lostits runner stopped reporting")
+    expect(row(page, "work", "killed.jsonl").get_by_role("button")).to_have_count(0)
+
+
+def test_it_warns_of_a_redis_that_is_full_or_keeps_no_file(page, stack):
+    with connect(stack.redis_url) as redis:
+        before = redis.config_get("maxmemory", "appendonly")
+        redis.config_set("maxmemory", 1, "appendonly", "no")
+        try:
+            page.reload()
+            expect(page.locator("#warnings p")).to_contain_text(
+                ["new jobs are refused", "no append-only file"]
+            )
+        finally:
+            redis.config_set(*itertools.chain(*before.items()))
+    page.reload()
+    expect(page.locator("#warnings p")).to_contain_text(["appendfsync no"])
+
+
+def test_a_cut_list_says_so_and_leads_to_the_rest(page, stack):
+    with Client(stack.redis_url) as client:
+        for job in [client.generate("chat", "break") for _ in range(53)]:
+            with pytest.raises(JobFailed):
+                job.result(PATIENCE)
+    total = len(in_session(stack.redis_url, lambda session: session.store.failed(1000)))
+    page.reload()
+    expect(page.locator("#failed .more")).to_contain_text(f"50 of {total}")
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator("#failed tbody tr")).to_have_count(total)
+    expect(page.locator("#failed .more")).to_have_count(0)
+
+
+# The buttons and states that lie off the screen, outside their card, or over one another.
+OUT_OF_REACH = """() => {
+  const all = (selector) => [...document.querySelectorAll(selector)], box = (e) => e.getBoundingClientRect();
+  const overlap = (a, b) =>
+    Math.min(a.right - b.left, b.right - a.left, a.bottom - b.top, b.bottom - a.top) > 1;
+  const parts = all("main button, .pill, .title h2"), card = (e) => e.closest(".card");
+  const covered = parts.filter((e) => box(e).right > box(card(e)).right
+    || parts.some((other) => other !== e && card(other) === card(e) && overlap(box(e), box(other))));
+  const scrolling = all("html, div[id], .title > *").filter((e) => e.scrollWidth > e.clientWidth + 1);
+  return [...covered, ...scrolling.filter((e) => e.className !== "faint")].map((e) => e.id || e.textContent);
+}"""
+
+
+def with_long_names(overview):
+    name, tenant = "HuggingFaceTB/SmolLM2-135M-Instruct-fine-tuned-for-support", "t" * 60
+    [model] = overview["models"]
+    workers = [model["workers"][0] | {"model": name, "name": f"{name}.0.12345@gpu-host.example.com"}]
+    of_both = {"model": name, "tenant": tenant, "cause": "RuntimeError: " + "something broke " * 12}
+    run = {
+        "kind": "run",
+        "id": "r",
+        "name": "n" * 80,
+        "started_at": 1,
+        "total": 10**9,
+        "ok": 10**8,
+        "failed": 10**6,
+    }
+    return overview | {
+        "models": [model | {"name": name, "source": name, "workers": workers}],
+        "backlogs": [of_both | {"waiting": 10**6, "oldest_seconds": 100}],
+        "work": [of_both | run | {"state": state, "open": True} for state in ("running", "completed")],
+        "failed": [of_both | {"id": "j" * 36, "failed_at": 1, "code": "invalid_request", "replayable": True}],
+        "usage": [of_both | {"prompt_tokens": 10**11, "completion_tokens": 10**10}],
+    }
+
+
+def test_everything_is_in_reach_at_any_width(page, stack):
+    overview = with_long_names(overview_of(stack))
+    page.route("**/overview?*", lambda route: route.fulfill(json=overview))
+    page.reload()
+    expect(page.get_by_role("button", name="Replay")).to_have_count(1)
+    for width in (320, 390, 620, 800, 1024, 1201, 1400):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(OUT_OF_REACH) == [], width
+
+
+@pytest.mark.parametrize("path", ["/", "/fleet/"])
+def test_the_addresses_that_people_type_lead_to_it(page, stack, path):
+    page.goto(stack.gateway.url + path)
+    expect(page.get_by_role("status")).to_have_text("Live")
+
+
 def test_it_says_which_model_holds_a_gpu(page, stack):
-    overview = httpx.get(f"{stack.gateway.url}/fleet/overview", auth=("", "operator")).json()
+    overview = overview_of(stack)
     [model] = overview["models"]
     overview["models"] = [
         model
         | {"name": name, "workers": [model["workers"][0] | {"model": name, "state": state, "gpus": gpus}]}
         for name, state, gpus in (("small", "asleep", ["1"]), ("large", "ready", ["0", "1"]))
     ]
-    page.route("**/overview", lambda route: route.fulfill(json=overview))
+    page.route("**/overview?*", lambda route: route.fulfill(json=overview))
     page.reload()
     cells = ["GPU 0", "large", "ready", "GPU 1", "large", "ready", "GPU 1", "small", "asleep"]
     expect(page.locator("#workers td:nth-child(-n+3)")).to_have_text(cells)
@@ -141,8 +253,8 @@ def test_the_sign_in_form_says_what_is_wrong_with_a_key_and_asks_again(signed_ou
     page, refusal = signed_out, signed_out.locator("form [role=alert]")
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
     expect(refusal).to_be_empty()
-    for key, words in (("wrong", "not valid"), ("tenant-0", "a tenant's key"), ("ключ", "not valid")):
-        sign_in(page, key)
+    for given, words in (("wrong", "not valid"), ("tenant-0", "a tenant's key"), ("ключ", "not valid")):
+        sign_in(page, given)
         expect(refusal).to_contain_text(words)
         expect(page.locator("main")).to_be_hidden()
     sign_in(page, "operator")

@@ -11,9 +11,12 @@ import pytest
 from playwright.sync_api import expect
 
 from stokehold import Client, JobCancelled, JobFailed
+from stokehold.local import survey
+from stokehold_core.store.runs import RunProgress
 from tests.batches.support import chat_line, ended, start
 from tests.batches.test_page import MARKUP, browser, page, row, sign_in, signed_out  # noqa: F401
-from tests.support import PATIENCE, eventually, fake_model
+from tests.faults.helpers import frozen, in_session
+from tests.support import PATIENCE, eventually, fake_model, plain_app
 
 # ruff: noqa: F811
 OPERATOR = {"Authorization": "Bearer operator"}
@@ -104,6 +107,115 @@ def test_an_operator_stops_a_bulk_run_and_a_batch(page, app, openai, paused, tmp
     press(row(page, "work", batch.id), "Cancel")
     press(page, "Cancel batch")
     assert ended(openai, batch).status == "cancelled"
+    expect(row(page, "work", batch.id).locator("td")).to_contain_text(["cancelled", "0 of 1", "0"])
+
+
+def posts_of(page):
+    """A list that grows by the body of each action that the page sends."""
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.post_data_json))
+    return posts
+
+
+# For a section's first button: clicks the one that takes its place.
+CLICK_ITS_SUCCESSOR = """(button, count) => {
+  const place = button.closest("div[id]"), meaning = (e) => e.dataset.action + e.dataset.about;
+  const observer = new MutationObserver(() => {
+    const there = place.querySelector("button");
+    if (meaning(there) === meaning(button)) return;
+    observer.disconnect();
+    // A slow double click comes after the new button has settled, and a second tap before.
+    setTimeout(() => {
+      there.dispatchEvent(new MouseEvent("click", { bubbles: true, detail: count }));
+      document.title = "clicked again";
+    }, count === 2 ? 800 : 0);
+  });
+  document.title = "";
+  observer.observe(document.querySelector("main"), { childList: true, subtree: true });
+}"""
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["two taps", "a double click"])
+def test_two_clicks_act_once_on_what_was_clicked(page, app, count):
+    def click_twice(button):
+        button.evaluate(CLICK_ITS_SUCCESSOR, count)
+        button.click()
+        expect(page).to_have_title("clicked again")
+
+    for _ in range(2):
+        with pytest.raises(JobFailed):
+            (newest := app.generate("chat", "break")).result(PATIENCE)
+    page.reload()
+    posts = posts_of(page)
+    click_twice(row(page, "failed", newest.id).get_by_role("button"))
+    click_twice(page.get_by_role("button", name="Pause"))
+    press(page, "Resume")
+    expect(page.locator("#notice")).to_have_text("chat is resumed.")
+    assert posts == [{"id": newest.id}, {"name": "chat", "paused": True}, {"name": "chat", "paused": False}]
+
+
+@pytest.mark.parametrize("hold", ["drained", "its consumer was cancelled"])
+def test_resume_says_what_still_holds_the_model(page, stack, paused, hold):
+    [worker] = survey(stack.redis_url)["chat"].workers
+
+    def set_held(is_held):
+        with plain_app(stack.redis_url) as celery:
+            if hold == "drained":
+                in_session(stack.redis_url, lambda session: session.set_paused(worker.name, is_held))
+            else:
+                (celery.control.cancel_consumer if is_held else celery.control.add_consumer)("stokehold.chat")
+        eventually(lambda: (survey(stack.redis_url)["chat"].workers[0].state == "paused") == is_held)
+
+    set_held(True)
+    try:
+        page.reload()
+        press(page, "Resume")
+        expect(page.locator("#notice")).to_contain_text(f"still wait: worker {worker.name} is paused ({hold}")
+        expect(page.locator("#models .pill")).to_have_text("worker paused")
+    finally:
+        set_held(False)
+
+
+def ask_to_cancel_a_run(page, stack, name):
+    run = RunProgress(id=name, name=name, model="chat", tenant="default", started_at=1)
+    in_session(stack.redis_url, lambda session: session.report_run(run))
+    page.reload()
+    press(row(page, "work", name), "Cancel")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    finished = run.model_copy(update={"state": "finished"})
+    in_session(stack.redis_url, lambda session: session.report_run(finished))
+
+
+def test_cancelling_a_run_that_has_finished_meanwhile_says_so(page, stack):
+    ask_to_cancel_a_run(page, stack, "quick.jsonl")
+    press(page, "Stop run")
+    expect(page.locator("#notice")).to_have_text("The run quick.jsonl had already ended.")
+
+
+def test_a_key_that_stops_working_closes_an_open_question(page, stack):
+    ask_to_cancel_a_run(page, stack, "asked.jsonl")
+    posts = posts_of(page)
+    page.evaluate("sessionStorage.setItem('stokehold-key', 'revoked')")
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    sign_in(page, "operator")
+    expect(page.get_by_role("status")).to_have_text("Live")
+    assert posts == []
+
+
+def test_an_action_that_gets_no_answer_says_that_it_may_still_take_effect(page, stack, paused):
+    page.clock.install()
+    page.reload()
+    resume = page.get_by_role("button", name="Resume")
+    expect(resume).to_be_enabled()
+    with frozen(stack.redis_pid):
+        resume.click()
+        expect(page.locator("#notice")).to_have_text("Working…")
+        page.clock.fast_forward(8000)
+        expect(page.locator("#notice")).to_contain_text(
+            "did not answer. That may still take effect", timeout=5000
+        )
+    expect(page.get_by_role("status")).to_have_text("Live")
 
 
 @pytest.mark.parametrize("path", ACTIONS)

@@ -11,7 +11,9 @@ from celery.exceptions import ChordError, TaskRevokedError
 from stokehold import JobCancelled, JobFailed
 from stokehold_core.celery import canvas
 from stokehold_core.connection import connect
+from stokehold_core.jobs.status import EngineInfo, WorkerStatus
 from tests.cli.commands import STOKEHOLD
+from tests.faults.helpers import in_session
 from tests.supervisor.processes import worker_process, worker_when
 from tests.support import PATIENCE, eventually, fake_model
 
@@ -80,6 +82,41 @@ def test_status_gives_the_last_death_and_not_an_older_failed_start(stokehold, su
     shown = stokehold("status").out
     assert f"m: the last death: its process was ended by signal 9 (Killed) ({worker.name}, {moment}" in shown
     assert "failed start" not in shown
+
+
+def test_status_counts_failed_rows_and_gives_a_runs_cause(
+    stokehold, supervise, client, redis_server, tmp_path
+):
+    supervise(m=fake_model({"fail_on": "boom"}))
+    client.run(["boom"] * 3, tmp_path / "night.jsonl", model="m", task="generate", batch_size=3)
+    with connect(redis_server.url) as redis:
+        redis.config_set("maxmemory", 1)
+    shown = stokehold("status").out
+    assert rows(shown)[1][-4:-1] == ["0", "1", "3"]  # tasks that succeeded and failed, and failed rows
+    assert ["night.jsonl", "m", "default", "failed", "0", "3", "RuntimeError:"] in [
+        r[:7] for r in rows(shown)
+    ]
+    assert "Redis is near its memory limit" in shown
+
+
+def test_status_says_why_a_model_runs_on_its_own_library(stokehold, register, redis_server):
+    register(m=fake_model())
+    engine = EngineInfo(slots=1, backend_reason="vLLM has no code for it")
+    worker = WorkerStatus(name="w", model="m", state="ready", engine=engine)
+    in_session(redis_server.url, lambda session: session.store.report([worker]))
+    assert "m: runs on sentence-transformers, as vLLM has no code for it" in stokehold("status").out
+
+
+def test_resume_says_what_still_holds_the_jobs(stokehold, register, redis_server):
+    register(m=fake_model(aliases=["alias"]))
+    worker = WorkerStatus(name="w", model="m", state="ready")
+    in_session(redis_server.url, lambda session: session.store.report([worker]))
+    for command in (("drain", "w"), ("pause", "m")):
+        stokehold(*command)
+    assert "its jobs still wait: worker w is paused (drained" in stokehold("resume", "alias").err
+    stokehold("pause", "m")
+    assert "its jobs still wait: model m is paused" in stokehold("resume", "w").err
+    assert stokehold("resume", "m").err == ""
 
 
 def test_watch_follows_the_fleet_through_an_outage(launch, register, client, redis_server):

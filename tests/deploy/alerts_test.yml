@@ -67,3 +67,24 @@ tests:
           - {labels: '{alertname="StokeholdLongWait",model="bad"}', value: 1}
           - {labels: '{alertname="StokeholdTasksFailing",model="bad"}', value: 1}
           - {labels: '{alertname="StokeholdUnreadableMessages",model="bad"}', value: 1}
+
+  - name: a run whose rows fail within seconds, a lost runner and a full Redis raise alerts
+    interval: 1m
+    input_series:
+      - *up
+      - {series: stokehold_redis_full, values: 0x2 1x8}
+      - {series: 'stokehold_bulk_rows_total{model="bad",state="failed",cause="engine_error"}', values: 0x4 100x5}
+      - {series: 'stokehold_bulk_rows_total{model="bad",state="succeeded"}', values: 0x10}
+      - {series: 'stokehold_bulk_rows_total{model="good",state="failed",cause="engine_error"}', values: 0+5x10}
+      - {series: 'stokehold_bulk_rows_total{model="good",state="succeeded"}', values: 0+95x10}
+      - {series: 'stokehold_bulk_runs{tenant="a",state="failed"}', values: _x4 1x5}
+      - {series: 'stokehold_bulk_runs{tenant="a",state="lost"}', values: _x4 1x5}
+      - {series: 'stokehold_bulk_runs{tenant="a",state="finished"}', values: 1x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="StokeholdRedisFull"}', value: 1}
+          - {labels: '{alertname="StokeholdRowsFailing",model="bad"}', value: 1}
+          - {labels: '{alertname="StokeholdRunFailed"}', value: 2}

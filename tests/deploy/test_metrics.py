@@ -12,8 +12,7 @@ from stokehold.session import Session
 from stokehold_core.connection import connect
 from stokehold_core.services.metrics import MAX_TENANT_SERIES, fleet_metrics
 from stokehold_core.store import Store
-from stokehold_core.store.keys import key
-from stokehold_core.store.runs import report_rows_left, rows_left
+from tests.faults.helpers import in_session
 from tests.support import PATIENCE, eventually, fake_model
 
 
@@ -103,12 +102,26 @@ async def test_runs_and_batches_export_the_rows_that_they_have_not_queued(
     assert (await asyncio.to_thread(scrape))["bulk_rows_left", "m"] == 0
 
 
-async def test_the_rows_of_a_killed_runner_stop_counting(redis_server):
-    async with Store(redis_server.url) as store:
-        for run_id in ("killed", "alive"):
-            await report_rows_left(store, run_id, {"m": 5})
-        with connect(redis_server.url) as redis:
-            assert 0 < redis.ttl(key("rows-left", "killed")) <= 60
-            redis.delete(key("rows-left", "killed"))
-            assert await rows_left(store) == {"m": 5}
-            assert redis.smembers(key("runs-with-rows-left")) == {b"alive"}
+def test_failed_rows_count_as_failed_with_their_cause(scrape, supervise, client, tmp_path):
+    supervise(m=fake_model({"fail_on": "boom", "max_model_len": 3}))
+    client.run(["boom"] * 4, tmp_path / "broken", model="m", task="generate", batch_size=2, tenant="acme")
+    metrics = scrape()
+    assert [metrics["tasks_total", "m", state] for state in ("succeeded", "failed")] == [0, 2]
+    assert metrics["bulk_rows_total", "engine_error", "m", "failed"] == 4
+    assert (metrics["bulk_runs", "failed", "acme"], metrics["bulk_run_failed_rows", "acme"]) == (1, 4)
+
+    # The runner fails the empty row itself.
+    client.run(["a", "a b c d e", ""], tmp_path / "mixed", model="m", task="generate", batch_size=3)
+    metrics = scrape()
+    assert metrics["bulk_rows_total", "invalid_request", "m", "failed"] == 1
+    assert metrics["bulk_rows_total", "", "m", "succeeded"] == 1
+    assert (metrics["bulk_runs", "finished", "default"], metrics["bulk_run_failed_rows", "default"]) == (1, 2)
+
+
+def test_a_full_redis_and_a_paused_model_show(scrape, register, redis_server):
+    register(m=fake_model())
+    assert (scrape()["redis_full",], scrape()["paused", "m"]) == (0, 0)
+    in_session(redis_server.url, lambda session: session.set_paused("m", True))
+    with connect(redis_server.url) as redis:
+        redis.config_set("maxmemory", 1)
+    assert (scrape()["redis_full",], scrape()["paused", "m"]) == (1, 1)

@@ -93,7 +93,7 @@ def test_one_tenants_key_reaches_nothing_of_anothers(acme, call, stack):
         reply = zenith(name, **more)
         assert reply.status_code == 200 and "acme" not in reply.text and failed.id not in reply.text
     assert all(model["totals"] == {} for model in reply.json())
-    for name in ("usage", "risks", "unowned_queues", "set_paused", "remove"):
+    for name in ("usage", "risks", "runs", "unowned_queues", "set_paused", "remove"):
         assert zenith(name).status_code == 403
     for name, more in (("jobs", {"limit": 1000, "after": None}), ("cancel_jobs", {"dry_run": False})):
         assert zenith(name, filter={"tenant": "acme"}, **more).status_code == 403
@@ -195,7 +195,7 @@ def test_the_gateway_checks_each_job_itself_and_a_bad_one_fails_alone(call, fiel
 
 @pytest.mark.parametrize("body", [{}, {"jobs": 1}, {"call": 1}, {"ids": [1]}, {"id": "a" * 300}])
 def test_a_malformed_call_gets_400(keyed, body):
-    takes_nothing = {f"/v1/client/{name}" for name in ("models", "risks", "unowned_queues")}
+    takes_nothing = {f"/v1/client/{name}" for name in ("models", "risks", "runs", "unowned_queues")}
     for path in ENDPOINTS.keys() - (set() if body else takes_nothing):
         assert keyed.post(path, json=body, headers=bearer("operator-key")).status_code == 400, path
 

@@ -23,7 +23,7 @@ def on_a_base_install(code, *arguments):
 
 
 def test_importing_the_test_fleets_names_the_testing_extra():
-    assert on_a_base_install("import stokehold.testing").endswith("pip install '.[testing]'\n")
+    assert on_a_base_install("import stokehold.testing").endswith(" 'stokehold[testing]'\n")
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_importing_the_test_fleets_names_the_testing_extra():
 def test_a_command_names_its_extra_in_one_line(command, extra, redis_server):
     arguments = (*command.split(), "--redis-url", redis_server.url)
     [line] = on_a_base_install("from stokehold_cli.main import main; main()", *arguments).splitlines()
-    assert line.endswith(f"pip install '.[{extra}]'")
+    assert line.endswith(f" 'stokehold[{extra}]'")
 
 
 def test_a_run_from_python_names_the_bulk_extra(monkeypatch, redis_server, tmp_path):

@@ -1,6 +1,7 @@
 """The product as users get it: in a clean environment, away from the checkout."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -77,9 +78,21 @@ def test_the_bare_client_is_light_and_runs_a_job(wheel, install, supervise, redi
     supervise(m=fake_model())
     assert run(programs / "stokehold", "generate", "m", "hi", "--redis-url", redis_server.url) == " hi\n"
     refused = subprocess.run([programs / "stokehold", "up", "model"], capture_output=True, text=True)
-    assert "'.[worker]'" in refused.stderr and "Traceback" not in refused.stderr
+    assert "'stokehold[worker]'" in refused.stderr and "Traceback" not in refused.stderr
     refused = subprocess.run([programs / "python", "-c", "import stokehold.testing"], capture_output=True)
-    assert b"'.[testing]'" in refused.stderr
+    assert b"'stokehold[testing]'" in refused.stderr
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_advice_for_a_missing_extra_works_with_no_checkout(wheel, install, tmp_path, installer):
+    programs = install(shutil.copy(wheel, tmp_path))
+    (tmp_path / wheel.name).unlink()
+    if installer == "pip":
+        uv("pip", "install", "--python", programs.parent, "pip")
+    refused = subprocess.run([programs / "stokehold", "flower"], capture_output=True, text=True)
+    advice = shlex.split(refused.stderr.partition(" extra: ")[2])
+    uv(*advice[1:]) if installer == "uv" else run(*advice)
+    run(programs / "python", "-c", "import stokehold_cli.flower.server")
 
 
 def test_pytest_finds_the_memory_fleet_fixture_with_the_testing_extra(wheel, install, tmp_path):

@@ -118,9 +118,13 @@ def resume(
     data_dir: DataDir = None,
 ) -> None:
     """Let a paused model, or a drained worker, take jobs again."""
-    changed = ask(redis_url, data_dir, lambda session: session.set_paused(name, False))
+    from stokehold_cli import steering
+
+    changed, held = ask(redis_url, data_dir, lambda session: steering.resume(session, name))
     said = f"{name} is resumed" if changed else f"{name} was not paused"
     show_json({"name": name, "paused": False, "changed": changed}) if as_json else show(said)
+    if held:
+        note(f"its jobs still wait: {held}")
 
 
 def drain(

@@ -26,13 +26,13 @@ def status(
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Show each model's backlog and throughput, its workers, and tokens by tenant."""
+    """Show each model's backlog and throughput, its workers, bulk runs, and tokens by tenant."""
     from stokehold_cli import views
 
     if watch:
-        ask(redis_url, data_dir, lambda session: views.watch_fleet(session.store, as_json=as_json))
+        ask(redis_url, data_dir, lambda session: views.watch_fleet(session, as_json=as_json))
     else:
-        fleet = ask(redis_url, data_dir, lambda session: views.look_at(session.store))
+        fleet = ask(redis_url, data_dir, views.look_at)
         show_json(fleet) if as_json else show(views.fleet_text(fleet))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from stokehold_cli.doctor.findings import Finding
 from stokehold_cli.terminal import without_login
 from stokehold_core.connection import find_redis_url
-from stokehold_core.jobs.errors import QueueFull, StokeholdError, Unavailable
+from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.processes.embedded import find_server
 from stokehold_core.store import Store, server
 from stokehold_core.store.reports import EVICTS_KEYS
@@ -39,10 +39,8 @@ async def _check_server(url: str) -> list[Finding]:
             Finding("problem" if risk == EVICTS_KEYS else "warning", "Redis", risk)
             for risk in await store.risks()
         ]
-        try:
-            await store.check_ready()
-        except QueueFull as error:
-            findings.append(Finding("problem", "Redis", f"{error}: raise maxmemory, or cancel jobs"))
+        if full := await store.why_full():
+            findings.append(Finding("problem", "Redis", full))
         facts = await server.info(store.redis, "server")
     release = facts.get("valkey_version") or facts.get("redis_version", "unknown")
     return [Finding("ok", "Redis", f"{without_login(url)} answers; its release is {release}"), *findings]

@@ -33,7 +33,7 @@ class _Queues:
                 "messages": model.waiting + model.running,
                 "messages_unacknowledged": model.running,
                 "messages_ready": model.waiting,
-                "consumers": sum(worker.state == "ready" for worker in model.workers),
+                "consumers": sum(worker.state == "ready" and not model.paused for worker in model.workers),
             }
             for model in await store.survey()
         ]

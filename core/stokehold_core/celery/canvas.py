@@ -13,7 +13,7 @@ from redis import RedisError
 from stokehold_core.celery import app as celery_app
 from stokehold_core.connection import connect
 from stokehold_core.jobs.errors import Unavailable
-from stokehold_core.store.keys import key
+from stokehold_core.store.keys import CHORD_KEY_ENDINGS, CHORD_SECONDS, key
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,10 @@ class Backend(celery_app.Backend):
         if self.get_state(task_id) not in states.READY_STATES:  # the first outcome wins
             super().store_result(task_id, result, *args, **kwargs)
         return result
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        super().set_chord_size(group_id, chord_size)
+        keep_chord(self, group_id)
 
     # Nobody here waits for the tasks that are sent, so their results need no subscription.
     def on_task_call(self, producer: Any, task_id: str) -> None:
@@ -44,6 +48,14 @@ def make_canvas_app(redis_url: str, **redis_options: Any) -> Any:
     app.amqp_cls = AMQPWithoutReprs
     app.conf.broker_connection_timeout = 0.5  # Celery derives a chord's lock time from this
     return app
+
+
+def keep_chord(backend: Any, group_id: str) -> None:
+    """Celery's count of a chord's parts expires as results do, and then the chord's body never runs."""
+    with backend.client.pipeline(transaction=False) as writes:
+        for ending in CHORD_KEY_ENDINGS:
+            writes.expire(backend.get_key_for_group(group_id, ending), CHORD_SECONDS, gt=True)
+        writes.execute()
 
 
 def canvas_of(headers: dict[str, Any], links: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -82,6 +94,8 @@ def _send(app: Any, request: Any, errbacks_if_revoked: bool) -> bool:
         return True
     # Whoever claimed the chord's body may have died before sending it. If so, a later try takes over.
     claim, size = backend.client.mget(backend.get_key_for_group(request.group, end) for end in (".c", ".s"))
+    if size and not claim:  # each part that ends shortens its life again
+        keep_chord(backend, request.group)
     return claim in (None, b"done") or size is None  # a chord that failed keeps its claim, and loses its size
 
 

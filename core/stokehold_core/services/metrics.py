@@ -14,7 +14,8 @@ from prometheus_client.utils import floatToGoString
 from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.jobs.status import FINAL_STATES, Histogram, ModelStatus, TenantUsage, WorkerState
 from stokehold_core.store import Store
-from stokehold_core.store.runs import rows_left
+from stokehold_core.store.reports import ROW_ERROR_CODES
+from stokehold_core.store.runs import RunProgress, recent_runs, rows_left
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
@@ -22,16 +23,21 @@ MAX_TENANT_SERIES = 100  # pairs of tenant and model; callers invent tenants, an
 _PATIENCE_SECONDS = 5  # under Prometheus's default scrape timeout, so that a frozen Redis is reported
 
 
-async def fleet_metrics(store: Store) -> bytes:
+async def fleet_metrics(store: Store, *, with_tenants: bool = True) -> bytes:
     """Prometheus text. With Redis away it holds only `stokehold_redis_up 0`, not a false empty backlog."""
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             models, usage = await store.survey(), await store.usage(days=1)
-            left = await rows_left(store)
+            runs, full = await recent_runs(store, with_batches=True), await store.why_full()
     except (Unavailable, TimeoutError):
         return as_text(_redis_up(False))
     return as_text(
-        _redis_up(True), *_load(models, left), *_workers(models), *_totals(models), _tenants(usage)
+        _redis_up(True),
+        GaugeMetricFamily("stokehold_redis_full", "Whether new jobs are refused for memory.", bool(full)),
+        *_load(models, rows_left(runs)),
+        *_workers(models),
+        *_totals(models),
+        *((*_runs(runs), _tenants(usage)) if with_tenants else ()),
     )
 
 
@@ -68,17 +74,20 @@ def _load(models: list[ModelStatus], left: Counter[str]) -> Iterator[Metric]:
 def _workers(models: list[ModelStatus]) -> Iterator[Metric]:
     workers = _gauge("workers", "Workers, by state.", "state")
     restarts = _counter("worker_restarts", "Times that a supervisor started this worker again.", "worker")
+    paused = _gauge("paused", "Whether the model is paused.")
     for model in models:
+        paused.add_metric([model.name], model.paused)
         states = Counter(worker.state for worker in model.workers)
         for state in get_args(WorkerState):
             workers.add_metric([model.name, state], states[state])
         for worker in model.workers:
             restarts.add_metric([model.name, worker.name], worker.restarts)
-    yield from (workers, restarts)
+    yield from (workers, restarts, paused)
 
 
 def _totals(models: list[ModelStatus]) -> Iterator[Metric]:
     ended = _counter("tasks", "Tasks that have ended, by outcome.", "state")
+    rows = _counter("bulk_rows", "Rows that workers have ended, by outcome.", "state", "cause")
     redelivered = _counter("tasks_redelivered", "Times that a task went back to the queue.")
     unreadable = _counter("messages_unreadable", "Messages that were set aside for having no task id.")
     tokens = _counter("tokens", "Tokens of the tasks that succeeded.", "kind")
@@ -87,17 +96,31 @@ def _totals(models: list[ModelStatus]) -> Iterator[Metric]:
     for model in models:
         for state in sorted(FINAL_STATES):
             ended.add_metric([model.name, state], model.totals[state])
+        rows.add_metric([model.name, "succeeded", ""], model.totals["rows_succeeded"])
+        for code in ROW_ERROR_CODES:
+            rows.add_metric([model.name, "failed", code], model.totals[f"rows_{code}"])
         for kind in ("prompt", "completion"):
             tokens.add_metric([model.name, kind], model.totals[f"{kind}_tokens"])
         redelivered.add_metric([model.name], model.totals["redelivered"])
         unreadable.add_metric([model.name], model.totals["unreadable"])
         queue.add_metric([model.name], _buckets(model.queue_seconds), model.queue_seconds.sum)
         engine.add_metric([model.name], _buckets(model.engine_seconds), model.engine_seconds.sum)
-    yield from (ended, redelivered, unreadable, tokens, queue, engine)
+    yield from (ended, rows, redelivered, unreadable, tokens, queue, engine)
 
 
 def _buckets(histogram: Histogram) -> list[tuple[str, int]]:
     return [(floatToGoString(bound), count) for bound, count in histogram.buckets.items()]  # type: ignore[no-untyped-call]
+
+
+def _runs(runs: list[RunProgress]) -> Iterator[Metric]:
+    """By tenant, since these are its runners' own word."""
+    states = GaugeMetricFamily("stokehold_bulk_runs", "The last hour's runs.", labels=["tenant", "state"])
+    failed = GaugeMetricFamily("stokehold_bulk_run_failed_rows", "Their failed rows.", labels=["tenant"])
+    for labels, count in Counter((run.tenant, run.state) for run in runs if not run.is_batch).items():
+        states.add_metric(labels, count)
+    for tenant, rows in sum((Counter({run.tenant: run.failed}) for run in runs), Counter[str]()).items():
+        failed.add_metric([tenant], rows)
+    yield from (states, failed)
 
 
 def _tenants(usage: list[TenantUsage]) -> Metric:

@@ -2,6 +2,10 @@
 
 from stokehold_core.jobs.status import PRIORITY_STEPS
 
+# Celery's keys for an unfinished chord: its size, changes to that, its parts' results and ids, its shape.
+CHORD_KEY_ENDINGS = (".s", ".t", ".j", ".d", "")
+CHORD_SECONDS = 30 * 86_400  # for which a chord's parts may wait
+
 
 def key(*parts: object) -> str:
     return ":".join(map(str, ("stokehold", *parts)))

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -32,11 +32,14 @@ from stokehold_core.store.registry import Registry
 
 WORKER_SILENCE_SECONDS = 10  # a worker that is not reported for this long drops out of the status
 EVICTS_KEYS = "Redis evicts keys when full, which loses jobs: set maxmemory-policy noeviction"
+ROW_ERROR_CODES = ("invalid_request", "engine_error")
 _VANISHED = "its supervisor stopped reporting: it was killed, or its machine or network is down"
 
 _BUCKETS = (*HISTOGRAM_SECONDS, math.inf)
 _TOTALS = ("succeeded", "failed", "cancelled", "expired", "redelivered", "unreadable")
 _TOKEN_TOTALS = ("prompt_tokens", "completion_tokens")
+_ROW_TOTALS = tuple(f"rows_{ending}" for ending in ("succeeded", "failed", *ROW_ERROR_CODES))
+_FAILED_READ_AT_ONCE = 500
 
 
 class Reports(Registry):
@@ -62,16 +65,25 @@ class Reports(Registry):
     @translating
     async def failed(self, limit: int = 100) -> list[FailedJob]:
         """Failed and expired jobs whose results still live, newest first."""
-        entries: Any = await self.redis.zrange(key("failed"), 0, limit - 1, desc=True, withscores=True)
-        ids = [text(id) for id, _ in entries]
-        keys = [name for id in ids for name in (key("job", id), outcome_key(id))]
-        stored = await self.redis.mget(keys) if keys else []
-        jobs = []
-        for id, (_, failed_at), record, outcome in zip(ids, entries, stored[::2], stored[1::2], strict=True):
-            if record and outcome and (error := failure_in(orjson.loads(outcome))):
-                fields = {"replayable": False} | orjson.loads(record)
-                jobs.append(FailedJob(**fields, id=id, failed_at=failed_at, error=error))
+        entries: Any = await self.redis.zrange(key("failed"), 0, -1, desc=True, withscores=True)
+        times, jobs = {text(id): failed_at for id, failed_at in entries}, list[FailedJob]()
+        unread = iter(times)
+        # Results live for different times, so an older one may stand behind many that have gone.
+        while ids := list(islice(unread, min(limit - len(jobs), _FAILED_READ_AT_ONCE))):
+            stored = await self.redis.mget([name for id in ids for name in (key("job", id), outcome_key(id))])
+            for id, record, outcome in zip(ids, stored[::2], stored[1::2], strict=True):
+                if record and outcome and (error := failure_in(orjson.loads(outcome))):
+                    fields = {"replayable": False} | orjson.loads(record)
+                    jobs.append(FailedJob(**fields, id=id, failed_at=times[id], error=error))
+            if gone := [id for id, outcome in zip(ids, stored[1::2], strict=True) if not outcome]:
+                await self.redis.zrem(key("failed"), *gone)
         return jobs
+
+    @translating
+    async def count_failed(self) -> int:
+        """How many `failed` would list with no limit."""
+        ids: Any = await self.redis.zrange(key("failed"), 0, -1)
+        return int(await self.redis.exists(*(outcome_key(text(id)) for id in ids))) if ids else 0
 
     @translating
     async def usage(self, days: int = 30) -> list[TenantUsage]:
@@ -170,7 +182,7 @@ def _model_status(
         last_start_failure=fields.get("start_failure"),
         last_death=_last_death(fields, [entry for entry in workers if entry.stands_until <= now]),
         engine=EngineInfo.model_validate_json(fields["engine"]) if "engine" in fields else None,
-        totals={name: int(fields.get(name, 0)) for name in _TOTALS + _TOKEN_TOTALS},
+        totals={name: int(fields.get(name, 0)) for name in _TOTALS + _TOKEN_TOTALS + _ROW_TOTALS},
         queue_seconds=_histogram(fields, "queue"),
         engine_seconds=_histogram(fields, "engine"),
     )

@@ -1,54 +1,66 @@
-"""How far each bulk run has come, for the fleet page and metrics. No run resumes from this."""
+"""How far each bulk run has come, for the fleet page, `status` and metrics. No run resumes from this.
+
+Any tenant can report a run. So every value is bounded, and one tenant's runs never displace another's.
+"""
 
 from collections import Counter
-from typing import Literal
+from collections.abc import Iterable
+from functools import partial
+from typing import Annotated, Any, Literal
 
-import orjson
+from pydantic import BeforeValidator, Field
 
 from stokehold_core.connection import text, translating
 from stokehold_core.jobs.results import Record
 from stokehold_core.store.keys import key
+from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import Store
 
-_SILENCE_SECONDS = 60  # a killed runner's record goes after this long
-_ENDED_SECONDS = 3600
-_MAX_RUNS = 100
-_MAX_NAME_LENGTH = 200
+SILENCE_SECONDS = 20  # a runner reports every second, and is taken for lost after this long
+MAX_RUNS_PER_TENANT = 100
+_KEPT_SECONDS = 3600
+_CREDITED_MINUTES = 60  # more than an autoscaler should give a run to finish in
+_LOST = "its runner stopped reporting: it was killed, or its machine or network is down"
 
-RunState = Literal["running", "finished", "stopped"]
+# A runner reports one of the first three.
+RunState = Literal["running", "finished", "stopped", "failed", "lost"]
+
+
+def _shortened(length: int, value: object) -> object:
+    return value[:length].encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+_Name = Annotated[str, BeforeValidator(partial(_shortened, 200))]
+_Cause = Annotated[str, BeforeValidator(partial(_shortened, 500))]
+RowCount = Annotated[int, Field(ge=0, le=10**12)]
 
 
 class RunProgress(Record):
-    id: str  # the same when the run resumes
-    name: str  # the output's last path part: a whole path or URL may hold a secret
-    model: str
+    id: _Name  # the same when the run resumes
+    name: _Name  # the output's last path part: a whole path or URL may hold a secret
+    model: _Name
     tenant: str
     state: RunState = "running"
-    started_at: float
-    total: int | None = None  # rows, where they can be counted ahead
-    ok: int = 0
-    failed: int = 0
-    rows_per_second: float = 0
-    marks_tasks: bool = False  # with its id; release 0.1.0 does not
+    started_at: float = Field(ge=0, le=10**10)
+    total: RowCount | None = None  # where the rows can be counted ahead
+    ok: RowCount = 0
+    failed: RowCount = 0
+    cause: _Cause | None = None  # of its first failed row, or of its loss
+    rows_left: dict[str, int] = Field(default_factory=dict)  # by model; only a window of them is queued
+    is_batch: bool = False  # of the Batch API, whose own record is the one to show
 
 
 @translating
 async def report_run(store: Store, run: RunProgress) -> bool:
-    """A runner calls this every few seconds, and once at its end. Returns whether it is asked to stop."""
-    run = run.model_copy(update={"name": run.name[:_MAX_NAME_LENGTH].encode(errors="replace").decode()})
-    seconds = _SILENCE_SECONDS if run.state == "running" else _ENDED_SECONDS
-    async with store.redis.pipeline() as writes:
-        writes.set(key("run", run.id), run.model_dump_json(), ex=seconds)
-        writes.zadd(key("runs"), {run.id: run.started_at})
-        writes.zremrangebyrank(key("runs"), 0, -_MAX_RUNS - 1)
-        writes.expire(key("runs"), _ENDED_SECONDS)
-        writes.exists(_stop_key(run))
-        return bool((await writes.execute())[-1])
+    """A runner calls this every second, and once at its end. Returns whether it is asked to stop."""
+    limits = (_KEPT_SECONDS, MAX_RUNS_PER_TENANT)
+    arguments = (run.id, run.tenant, run.model_dump_json(), _stop_key(run), *limits)
+    return bool(await Scripts(store.redis)("report_run", *arguments))
 
 
 @translating
 async def ask_run_to_stop(store: Store, run: RunProgress) -> None:
-    await store.redis.set(_stop_key(run), "", ex=_ENDED_SECONDS)
+    await store.redis.set(_stop_key(run), "", ex=_KEPT_SECONDS)
 
 
 def _stop_key(run: RunProgress) -> str:
@@ -56,31 +68,47 @@ def _stop_key(run: RunProgress) -> str:
 
 
 @translating
-async def recent_runs(store: Store) -> list[RunProgress]:
-    """Newest first."""
-    ids: list[bytes] = await store.redis.zrange(key("runs"), 0, -1, desc=True)  # type: ignore[assignment]
-    stored = await store.redis.mget([key("run", text(id)) for id in ids]) if ids else []
-    return [RunProgress.model_validate_json(run) for run in stored if run]
+async def recent_runs(store: Store, *, with_batches: bool = False) -> list[RunProgress]:
+    """Those heard of in the last hour, each in its true state. Newest first."""
+    async with store.redis.pipeline(transaction=False) as reads:
+        reads.time()
+        tenants: Any = await store.redis.zrange(key("run-tenants"), 0, -1)
+        for tenant in tenants:
+            reads.zrange(key("runs", text(tenant)), 0, -1, withscores=True)
+        (now, _), *by_tenant = await reads.execute()
+    # A run that another tenant has resumed is in both lists, and its later report counts.
+    heard = dict(sorted((entry for entries in by_tenant for entry in entries), key=lambda entry: entry[1]))
+    stored = await store.redis.mget([key("run", text(id)) for id in heard]) if heard else []
+    runs = (
+        _as_it_stands(RunProgress.model_validate_json(run), silence=now - heard_at)
+        for run, heard_at in zip(stored, heard.values(), strict=True)
+        if run
+    )
+    return sorted((run for run in runs if with_batches or not run.is_batch), key=lambda run: -run.started_at)
+
+
+def _as_it_stands(run: RunProgress, silence: float) -> RunProgress:
+    if run.state == "running" and silence > SILENCE_SECONDS:
+        return run.model_copy(update={"state": "lost", "cause": _LOST})
+    if run.state != "running" and run.failed and not run.ok:
+        return run.model_copy(update={"state": "failed"})
+    return run
+
+
+def rows_left(runs: Iterable[RunProgress]) -> Counter[str]:
+    """By model, over those whose runners are alive."""
+    return sum((Counter(run.rows_left) for run in runs if run.state == "running"), Counter())
 
 
 @translating
-async def report_rows_left(store: Store, run_id: str, rows: dict[str, int]) -> None:
-    """By model. A run queues only a window of its rows, so the queue's length says little of its size."""
-    async with store.redis.pipeline() as writes:
-        writes.set(key("rows-left", run_id), orjson.dumps(rows), ex=_SILENCE_SECONDS)
-        if rows:
-            writes.sadd(key("runs-with-rows-left"), run_id)
-        else:
-            writes.srem(key("runs-with-rows-left"), run_id)
-        writes.expire(key("runs-with-rows-left"), _SILENCE_SECONDS)
-        await writes.execute()
-
-
-@translating
-async def rows_left(store: Store) -> Counter[str]:
-    """By model, over all the runs and batches whose runners are alive."""
-    ids = [text(id) for id in await store.redis.smembers(key("runs-with-rows-left"))]
-    reports = await store.redis.mget([key("rows-left", id) for id in ids]) if ids else []
-    if dead := [id for id, report in zip(ids, reports, strict=True) if report is None]:
-        await store.redis.srem(key("runs-with-rows-left"), *dead)
-    return sum((Counter(orjson.loads(report)) for report in reports if report), Counter())
+async def credible_rows_left(store: Store, run_id: str, claimed: dict[str, int]) -> dict[str, int]:
+    """A claim starts GPUs, so it counts for no more than an hour's work at the pace that workers measured."""
+    if not claimed:
+        return {}
+    minute = (await store.redis.time())[0] // 60
+    fields = [f"{run_id}:{model}" for model in claimed]
+    last, current = [await store.redis.hmget(key("answered", one), fields) for one in (minute - 1, minute)]
+    return {
+        model: min(rows, _CREDITED_MINUTES * max(int(answered or 0) for answered in minutes))
+        for (model, rows), *minutes in zip(claimed.items(), last, current, strict=True)
+    }

@@ -95,7 +95,7 @@ class Selection:
             if sum(int(total or 0) for total in totals) > await redis.zcard(key("history", model)):
                 notes.append(
                     f"model {model} has had more jobs succeed or be cancelled than are listed: the list has "
-                    f"the latest {MAX_ENDED_LISTED:,} that are still kept, and none that release 0.1.0 ended"
+                    f"the latest {MAX_ENDED_LISTED:,} that are still kept"
                 )
         return notes
 
@@ -104,16 +104,17 @@ class Selection:
         """Safe to repeat, as it must be if Redis goes away halfway."""
         if self._filter.state in FINAL_STATES:
             raise InvalidRequest(f"only queued and running jobs can be cancelled, not {self._filter.state}")
-        runs = set()
+        runs, notes = set(), []
         if self._run and self._run.state == "running":
             runs.add(self._run.id)
             if not dry_run:  # it may have no task out just now
                 await ask_run_to_stop(self._store, self._run)
+        elif self._run:
+            notes.append(f"the bulk run {self._run.name} had already ended: {self._run.state}")
         unfinished = replace(self._criteria, states=self._criteria.states - FINAL_STATES)
         by_run: Counter[str] = Counter()
         async for stretch in Walk(self._store, unfinished, "count" if dry_run else "cancel").stretches():
             by_run += stretch.by_run
-        notes = []
         if in_batches := by_run.pop(BATCH_RUN, 0):
             notes.append(
                 f"tasks of batches are left alone ({in_batches}), since they would be sent again: "
@@ -144,7 +145,7 @@ async def _models(store: Store, name: str | None) -> dict[str, int]:
 
 
 async def _run(store: Store, filter: JobFilter) -> RunProgress | None:
-    """None for the id of a run whose record has gone, as a killed runner's does. Its tasks may be left."""
+    """None for the id of a run whose record has gone. Its tasks may be left."""
     if filter.run is None:
         return None
     runs = [run for run in await recent_runs(store) if filter.tenant in (None, run.tenant)]
@@ -157,11 +158,6 @@ async def _run(store: Store, filter: JobFilter) -> RunProgress | None:
         )
     if not named and not _RUN_ID.fullmatch(filter.run):
         raise InvalidRequest(unknown("bulk run", filter.run, [run.name for run in runs]))
-    if named and not named[0].marks_tasks:
-        raise InvalidRequest(
-            f"release 0.1.0 started the run {filter.run}, and does not mark a run's tasks: "
-            "choose them by model, tenant and the priority bulk"
-        )
     return named[0] if named else None
 
 

@@ -14,7 +14,7 @@ from stokehold_core.connection import connect_async, text, translating
 from stokehold_core.jobs.errors import InvalidRequest, QueueFull, UnknownJob, UnknownModel
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.jobs.validation import unknown
-from stokehold_core.store.keys import key, outcome_key
+from stokehold_core.store.keys import CHORD_KEY_ENDINGS, CHORD_SECONDS, key, outcome_key
 from stokehold_core.store.memory_guard import MemoryGuard
 from stokehold_core.store.records import REVOKE_SECONDS, Blame, JobRecord, Order, Snapshot, StoredJob
 from stokehold_core.store.reports import WORKER_SILENCE_SECONDS, Reports
@@ -59,6 +59,14 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
         await self._admit("", room, ())
         if room is not None and room <= 0:
             raise QueueFull(self._memory.refusal())
+
+    async def why_full(self) -> str | None:
+        """Why every new job is refused now, if it is."""
+        try:
+            await self.check_ready()
+        except QueueFull as error:
+            return f"{error}, so new jobs are refused: raise maxmemory, or cancel jobs"
+        return None
 
     async def _admit(self, watcher: str, room: int | None, jobs: Iterable[bytes]) -> Any:
         if room is not None:
@@ -176,6 +184,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
         returned = await self._run("upkeep", lease_seconds)
         if returned is not None:  # else another process has just done this round
             await self.unowned_queues()  # to carry the search on
+            await self._run("keep_chords", CHORD_SECONDS, *CHORD_KEY_ENDINGS)
         return int(returned or 0)
 
 

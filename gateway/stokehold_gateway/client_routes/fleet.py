@@ -5,11 +5,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from stokehold_core.jobs.status import Histogram, ModelStatus, TenantUsage, UnownedQueue
-from stokehold_core.store.runs import RunProgress
+from stokehold_core.store.runs import RowCount, RunProgress, credible_rows_left
 from stokehold_gateway.client_routes.call import Call, Name
 
 _MAX_MODELS = 1000  # named in one call
-_Rows = Annotated[int, Field(ge=0, le=10**12)]
 
 # A field that is added to ModelStatus stays hidden from tenants until it is listed here.
 _FOR_TENANTS = {
@@ -44,12 +43,18 @@ async def survey(call: Call, /, names: Annotated[list[Name], Field(max_length=_M
 
 
 async def report_run(
-    call: Call, /, run: RunProgress, rows_left: Annotated[dict[Name, _Rows], Field(max_length=_MAX_MODELS)]
+    call: Call, /, run: RunProgress, rows_left: Annotated[dict[Name, RowCount], Field(max_length=_MAX_MODELS)]
 ) -> bool:
     known = {model.name for model in await call.store.models()}
-    own = {"id": call.own_name(run.id), "tenant": call.caller.tenant}
-    rows_left = {model: rows for model, rows in rows_left.items() if model in known}
-    return await call.session.report_run(run.model_copy(update=own), rows_left)
+    id, rows_left = call.own_name(run.id), {model: rows_left[model] for model in known & rows_left.keys()}
+    if not call.caller.operator:
+        rows_left = await credible_rows_left(call.store, id, rows_left)
+    own = {"id": id, "tenant": call.caller.tenant, "rows_left": rows_left, "is_batch": False}
+    return await call.session.report_run(run.model_copy(update=own))
+
+
+async def runs(call: Call, /) -> list[RunProgress]:
+    return await call.session.runs()
 
 
 async def usage(call: Call, /, days: Annotated[int, Field(ge=1, le=366)]) -> list[TenantUsage]:
@@ -61,7 +66,7 @@ async def unowned_queues(call: Call, /) -> list[UnownedQueue]:
 
 
 async def risks(call: Call, /) -> list[str]:
-    return await call.store.risks()
+    return await call.session.warnings()
 
 
 async def set_paused(call: Call, /, name: Name, paused: bool) -> bool:

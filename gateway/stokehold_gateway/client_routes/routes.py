@@ -30,6 +30,7 @@ _FOR_OPERATORS: list[_Handler] = [
     fleet.usage,
     fleet.unowned_queues,
     fleet.risks,
+    fleet.runs,
     fleet.set_paused,
     fleet.remove,
 ]

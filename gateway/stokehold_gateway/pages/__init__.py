@@ -1,18 +1,21 @@
 """The fleet page, for operators. Its script draws what `overview` gathers, and its buttons call `actions`."""
 
 from importlib.resources import files
+from typing import Annotated
 
 import orjson
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import RedirectResponse
 
+from stokehold_core.jobs.listing import MAX_ENDED_LISTED
 from stokehold_gateway.auth import page_operator_of
 from stokehold_gateway.http.errors import HttpError
 from stokehold_gateway.pages import actions
 from stokehold_gateway.pages.overview import overview
 from stokehold_gateway.state import GatewayDep
 
-router = APIRouter(prefix="/fleet", include_in_schema=False)
-router.include_router(actions.router)
+router = APIRouter(include_in_schema=False)
+router.include_router(actions.router, prefix="/fleet")
 
 _ASSETS = {
     "page.js": "text/javascript",
@@ -35,7 +38,14 @@ _HEADERS = {
 }
 
 
-@router.get("")
+@router.get("/")
+@router.get("/fleet/")
+async def to_the_page(request: Request) -> Response:
+    """By a relative address, which also holds behind a proxy that adds a prefix."""
+    return RedirectResponse("../fleet" if request.url.path.endswith("/fleet/") else "fleet")
+
+
+@router.get("/fleet")
 async def page(request: Request) -> Response:
     """The same for everyone, since it holds no data. Its script shows the sign-in form when one is needed."""
     reply = _static("index.html", "text/html")
@@ -47,12 +57,13 @@ async def page(request: Request) -> Response:
     return reply
 
 
-@router.get("/overview", dependencies=[Depends(page_operator_of)])
-async def data(gateway: GatewayDep) -> Response:
-    return Response(orjson.dumps(await overview(gateway)), headers=_HEADERS, media_type="application/json")
+@router.get("/fleet/overview", dependencies=[Depends(page_operator_of)])
+async def data(gateway: GatewayDep, rows: Annotated[int, Query(ge=1, le=MAX_ENDED_LISTED)] = 50) -> Response:
+    shown = await overview(gateway, rows)
+    return Response(orjson.dumps(shown), headers=_HEADERS, media_type="application/json")
 
 
-@router.get("/{name}")
+@router.get("/fleet/{name}")
 def asset(name: str) -> Response:
     if name not in _ASSETS:
         raise HttpError(404, "the fleet page is at /fleet")

@@ -2,12 +2,22 @@
 
 import { call } from "./gateway.js";
 
+const PATIENCE_MS = 8000;
+const NO_ANSWER = "The gateway or its Redis did not answer. That may still take effect: check once the page is live.";
+
 const dialog = document.querySelector("dialog");
 const jobs = (count) => `${count.toLocaleString()} ${count === 1 ? "job" : "jobs"}`;
 
 async function post(route, body) {
-  const answer = await call(route, { method: "POST", body: JSON.stringify(body) });
-  if (answer.error) throw new Error(answer.error.message);
+  const patience = new AbortController();
+  // A cancel walks a queue of any length, so it is awaited for as long as the fleet answers otherwise.
+  const timer = setInterval(() => {
+    if (route !== "cancel" || document.body.className === "stale") patience.abort();
+  }, PATIENCE_MS);
+  const answer = await call(route, { method: "POST", body: JSON.stringify(body), signal: patience.signal }).catch(() => null);
+  clearInterval(timer);
+  if (!answer || answer.error?.code === "unavailable") throw new Error(NO_ANSWER);
+  if (answer.error) throw new Error(`That failed: ${answer.error.message}`);
   return answer;
 }
 
@@ -27,13 +37,13 @@ for (const button of dialog.querySelectorAll("button")) {
 
 export const actions = {
   async pause({ name }) {
-    await post("pause", { name, paused: true });
-    return `${name} starts no more jobs until you resume it.`;
+    const { changed } = await post("pause", { name, paused: true });
+    return changed ? `${name} starts no more jobs until you resume it.` : `${name} was already paused.`;
   },
 
   async resume({ name }) {
-    await post("pause", { name, paused: false });
-    return `${name} is resumed.`;
+    const { changed, held } = await post("pause", { name, paused: false });
+    return `${name} ${changed ? "is resumed" : "was not paused"}${held ? `, but its jobs still wait: ${held}` : ""}.`;
   },
 
   async replay({ id }) {
@@ -53,13 +63,13 @@ export const actions = {
 
   async cancelRun({ id, name }) {
     if (!(await confirmed(`Stop the bulk run ${name}? Its rows so far are kept, and its command resumes it.`, "Stop run"))) return "";
-    await post("cancel", { run: id });
-    return `The run ${name} stops.`;
+    const { runs } = await post("cancel", { run: id });
+    return runs.length ? `The run ${name} stops.` : `The run ${name} had already ended.`;
   },
 
   async cancelBatch({ id }) {
     if (!(await confirmed(`Cancel the batch ${id}? Its finished requests are kept.`, "Cancel batch"))) return "";
-    await post("cancel-batch", { id });
-    return `The batch ${id} is cancelled.`;
+    const { status } = await post("cancel-batch", { id });
+    return `The batch ${id} ${status === "cancelled" ? "was already cancelled" : "is being cancelled"}.`;
   },
 };

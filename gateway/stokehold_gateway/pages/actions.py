@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Depends, Request
 
+from stokehold.waiting import why_held
 from stokehold_core.jobs.listing import Cancellation
 from stokehold_core.jobs.validation import Strict, validated
 from stokehold_gateway.auth import page_operator_of
@@ -24,9 +25,10 @@ class _Pause(Strict):
 
 
 @router.post("/pause")
-async def pause(request: Request, gateway: GatewayDep) -> dict[str, bool]:
+async def pause(request: Request, gateway: GatewayDep) -> dict[str, bool | str | None]:
     body = validated(_Pause, await read_json(request))
-    return {"changed": await gateway.session.set_paused(body.name, body.paused)}
+    changed = await gateway.session.set_paused(body.name, body.paused)
+    return {"changed": changed, "held": await why_held(gateway.store, body.name)}
 
 
 @router.post("/replay")

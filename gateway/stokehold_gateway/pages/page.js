@@ -8,16 +8,19 @@ const REFRESH_MS = 3000;
 const OVERDUE_MS = 3000; // an answer that takes longer is still awaited, but the page no longer says "Live"
 const GIVE_UP_MS = 20000;
 const NOTICE_MS = 8000;
+const SETTLE_MS = 600; // a button that is new, or has moved, takes no click for this long
+const MAX_ROWS = 10000;
 const REFUSALS = {
   invalid_api_key: "That key is not valid.",
   operator_only: "That is a tenant's key. This page needs an operator's.",
 };
 
-const [main, form, keyField, refusal, status, signOut, notice] =
-  ["main", "form", "#key", "#refusal", "#status", "#sign-out", "#notice"].map((selector) => document.querySelector(selector));
+const [main, form, dialog, keyField, refusal, status, signOut, notice] =
+  ["main", "form", "dialog", "#key", "#refusal", "#status", "#sign-out", "#notice"].map((selector) => document.querySelector(selector));
 
 let undrawn = null; // the newest overview, until it is on the page
 let problem = null; // why the newest request has brought none
+let rows = 50; // in each table
 let nextRefresh;
 let noticeTimer;
 let isPressed = false; // a button that is redrawn between press and release gets no click
@@ -28,7 +31,7 @@ async function refresh() {
   request.abort(); // its answer would be for another key
   const { signal } = (request = new AbortController());
   const overdue = setTimeout(() => report("the gateway or its Redis does not answer"), OVERDUE_MS);
-  const answer = await call("overview", { signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]) })
+  const answer = await call(`overview?rows=${rows}`, { signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]) })
     .catch((error) => ({ error: { message: `the gateway or its Redis does not answer (${error.message})` } }));
   clearTimeout(overdue);
   if (signal.aborted) return;
@@ -52,15 +55,27 @@ function draw() {
   const selection = getSelection();
   const isHeld = !selection.isCollapsed && selection.containsNode(main, true); // drawing would undo the selection
   if (undrawn && !isHeld && !isPressed) {
-    const focused = document.activeElement.dataset.about;
-    for (const [id, content] of Object.entries(sections(undrawn))) document.getElementById(id).replaceChildren(content);
-    [...main.querySelectorAll("button")].find((button) => button.dataset.about === focused)?.focus({ preventScroll: true });
+    replaceSections(undrawn);
     undrawn = null;
-    main.hidden = false;
   }
   if (problem) showStatus(`Not updating: ${problem}`, "stale");
   else if (isHeld) showStatus("Not updating while text is selected", "held");
   else showStatus("Live");
+}
+
+// A click is meant for the button that the operator saw there, and not for one that has just taken its place.
+function replaceSections(overview) {
+  const buttons = () => [...main.querySelectorAll("button")];
+  const identity = (button) => [button.dataset.action, button.dataset.about, Math.round(button.getBoundingClientRect().top)].join();
+  const settled = new Set(buttons().filter((button) => !button.ariaDisabled).map(identity));
+  const focused = document.activeElement.dataset.about;
+  for (const [id, content] of Object.entries(sections(overview))) document.getElementById(id).replaceChildren(content);
+  main.hidden = false;
+  for (const button of buttons().filter((button) => !settled.has(identity(button)))) {
+    button.ariaDisabled = "true";
+    setTimeout(() => (button.ariaDisabled = null), SETTLE_MS);
+  }
+  buttons().find((button) => button.dataset.about === focused)?.focus({ preventScroll: true });
 }
 
 function showStatus(text, look = "") {
@@ -70,6 +85,7 @@ function showStatus(text, look = "") {
 
 function showSignIn(why) {
   sessionStorage.removeItem(KEY);
+  dialog.close();
   for (const section of main.querySelectorAll("div[id]")) section.replaceChildren();
   undrawn = null;
   main.hidden = true;
@@ -87,14 +103,21 @@ function showNotice(text, look = "") {
   if (look !== "working") noticeTimer = setTimeout(() => notice.replaceChildren(), NOTICE_MS);
 }
 
+// The second click of a double click would land on whatever the first one brought there.
+addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), { capture: true });
+
 main.addEventListener("click", async ({ target }) => {
   const { action, about } = target.dataset;
-  if (!action || notice.className === "working") return;
+  if (!action || target.ariaDisabled || notice.className === "working") return;
+  if (action === "showMore") {
+    rows = Math.min(4 * rows, MAX_ROWS);
+    return refresh();
+  }
   showNotice("Working…", "working");
   try {
     showNotice(await actions[action](JSON.parse(about)));
   } catch (error) {
-    showNotice(`That failed: ${error.message}`, "trouble");
+    showNotice(error.message, "trouble");
   }
   if (form.hidden) refresh();
 });

@@ -3,7 +3,8 @@
 const TONES = {
   good: ["ready", "completed", "finished"],
   busy: ["starting", "draining", "running", "validating", "in_progress", "finalizing", "cancelling"],
-  bad: ["failed", "backoff", "expired", "no worker", "paused", "not registered"],
+  mixed: ["with failures"],
+  bad: ["failed", "lost", "backoff", "expired", "no worker", "paused", "not registered"],
 };
 
 const whole = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 }).format;
@@ -34,7 +35,7 @@ function pill(state, label = state.replace("_", " ")) {
   return el("span", `pill ${tone}`, label);
 }
 
-// `action` names one in actions.js, which is given `about`.
+// `action` names one in actions.js, which is given `about`; or it is showMore.
 function button(label, action, about) {
   const element = el("button", "", label);
   Object.assign(element.dataset, { action, about: JSON.stringify(about) });
@@ -46,13 +47,19 @@ function table(rows, ifNone, columns) {
   if (!rows.length) return el("p", "faint", ifNone);
   const cell = (heading, content, kind) => {
     const td = el("td", kind, content ?? "");
-    td.title = td.textContent; // a long name is cut short
-    td.dataset.heading = heading; // on a phone, each cell shows its own
+    td.dataset.heading = heading; // on a narrow screen, each cell shows its own
     return td;
   };
   const head = el("tr", "", ...columns.map(([heading, , kind]) => el("th", kind, heading)));
   const body = rows.map((row) => el("tr", "", ...columns.map(([heading, read, kind]) => cell(heading, read(row), kind))));
   return el("table", "", el("thead", "", head), el("tbody", "", ...body));
+}
+
+// A table that shows only the first of its rows.
+function cutTable(name, overview, ifNone, columns) {
+  const [rows, more] = [overview[name], overview[`more_${name}`]];
+  const sign = el("p", "more faint", `${whole(rows.length)} of ${whole(rows.length + more)}`, button("Show more", "showMore", name));
+  return el("div", "", table(rows, ifNone, columns), more ? sign : "");
 }
 
 function chart(series, field, label) {
@@ -68,8 +75,8 @@ function chart(series, field, label) {
     el("div", "axis faint", ...times.map((time) => el("span", "", time))));
 }
 
-function lastTrouble({ last_death: death, last_start_failure: startFailure }, isDown, now) {
-  if (!death) return isDown && startFailure ? el("p", "trouble", `Last failed start: ${startFailure}`) : "";
+function lastTrouble(death, isDown, now) {
+  if (!death) return "";
   const event = death.at_start ? "Last failed start" : "Last death";
   const when = `${duration(now - death.time)} ago, ${clock(death.time)}`;
   return el("p", isDown ? "trouble" : "faint", `${event} (${when}): ${death.cause} · `, el("code", "", death.worker));
@@ -85,9 +92,10 @@ function unownedCard({ model, waiting }) {
 
 function modelCard(model, now) {
   const ready = model.workers.filter((worker) => worker.state === "ready").length;
+  const state = model.workers[0]?.state ?? "no worker";
   const health = model.paused ? pill("paused")
     : ready ? pill("ready", `${ready} of ${model.workers.length} ready`)
-    : pill(model.workers[0]?.state ?? "no worker");
+    : pill(state, state === "paused" ? "worker paused" : state);
   const figures = {
     "Waiting": whole(model.waiting),
     "Running": whole(model.running),
@@ -95,6 +103,7 @@ function modelCard(model, now) {
     "Tokens/s": short(model.tokens_per_second),
     "Succeeded": short(model.totals.succeeded),
     "Failed": short(model.totals.failed),
+    "Failed rows": short(model.totals.rows_failed),
   };
   const isDown = !model.workers.some((worker) => ["ready", "asleep"].includes(worker.state));
   return el("article", "card",
@@ -102,7 +111,8 @@ function modelCard(model, now) {
       model.paused ? button("Resume", "resume", { name: model.name }) : button("Pause", "pause", { name: model.name })),
     el("dl", "", ...Object.entries(figures).map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value)))),
     el("div", "charts", chart(model.series, "waiting", "Backlog"), chart(model.series, "tokens_per_second", "Tokens/s")),
-    lastTrouble(model, isDown, now));
+    model.engine?.backend_reason ? el("p", "faint", `Runs on sentence-transformers, as ${model.engine.backend_reason}.`) : "",
+    lastTrouble(model.last_death, isDown, now));
 }
 
 // A row for each device of each worker, so that models which share a card stand together.
@@ -124,28 +134,30 @@ function progress(item) {
   }));
 }
 
+function workState({ state, failed, cause }) {
+  const isMixed = failed && TONES.good.includes(state);
+  return el("div", "", isMixed ? pill("with failures", `${state} with failures`) : pill(state), el("div", "faint", cause ?? ""));
+}
+
 function stopButton({ kind, id, name, open, state }) {
   if (!open || state === "cancelling") return "";
   return button("Cancel", kind === "run" ? "cancelRun" : "cancelBatch", { id, name });
 }
 
-function backlogTable(backlogs, more) {
-  const largest = table(backlogs, "No job is waiting.", [
-    ["Tenant", (backlog) => backlog.tenant],
-    ["Model", (backlog) => backlog.model],
-    ["Waiting", (backlog) => whole(backlog.waiting), "number"],
-    ["Oldest", (backlog) => duration(backlog.oldest_seconds), "number"],
-    ["", ({ tenant, model }) => button("Cancel", "cancelBacklog", { tenant, model }), "action"],
-  ]);
-  return el("div", "", largest, more ? el("p", "faint", `And ${whole(more)} smaller ones.`) : "");
-}
-
-export function sections({ now, models, unowned_queues, backlogs, more_backlogs, work, failed, usage }) {
+export function sections(overview) {
+  const { now, warnings, models, unowned_queues } = overview;
   const ago = (time) => `${duration(now - time)} ago`;
   const cards = [...models.map((model) => modelCard(model, now)), ...unowned_queues.map(unownedCard)];
   return {
+    warnings: warnings.length ? el("div", "card trouble", ...warnings.map((warning) => el("p", "", warning))) : "",
     models: cards.length ? el("div", "models", ...cards) : el("p", "faint", "No model is registered."),
-    backlogs: backlogTable(backlogs, more_backlogs),
+    backlogs: cutTable("backlogs", overview, "No job is waiting.", [
+      ["Tenant", (backlog) => backlog.tenant],
+      ["Model", (backlog) => backlog.model],
+      ["Waiting", (backlog) => whole(backlog.waiting), "number"],
+      ["Oldest", (backlog) => duration(backlog.oldest_seconds), "number"],
+      ["", ({ tenant, model }) => button("Cancel", "cancelBacklog", { tenant, model }), "action"],
+    ]),
     workers: table(placements(models), "No worker is up.", [
       ["Device", (row) => row.device],
       ["Model", (row) => row.model],
@@ -153,27 +165,27 @@ export function sections({ now, models, unowned_queues, backlogs, more_backlogs,
       ["Worker", (row) => el("div", "", el("code", "", row.name), el("div", "faint", row.detail ?? "")), "prose"],
       ["Restarts", (row) => whole(row.restarts), "number"],
     ]),
-    work: table(work, "None lately.", [
+    work: cutTable("work", overview, "None lately.", [
       ["Kind", (item) => item.kind],
       ["Name", (item) => el("code", "", item.name)],
       ["Model", (item) => item.model],
       ["Tenant", (item) => item.tenant],
-      ["State", (item) => pill(item.state)],
+      ["State", workState, "prose"],
       ["Progress", progress],
       ["Rows", (item) => whole(item.ok + item.failed) + (item.total ? ` of ${whole(item.total)}` : ""), "number"],
       ["Failed", (item) => whole(item.failed), "number"],
       ["Started", (item) => ago(item.started_at), "number"],
       ["", stopButton, "action"],
     ]),
-    usage: table(usage, "None yet.", [
+    usage: cutTable("usage", overview, "None yet.", [
       ["Tenant", (used) => used.tenant],
       ["Model", (used) => used.model],
       ["Input", (used) => whole(used.prompt_tokens), "number"],
       ["Output", (used) => whole(used.completion_tokens), "number"],
     ]),
-    failed: table(failed, "None.", [
+    failed: cutTable("failed", overview, "None.", [
       ["When", (job) => ago(job.failed_at)],
-      ["Job", (job) => el("code", "", job.id)],
+      ["Job", (job) => el("code", "", job.id), "id"],
       ["Model", (job) => job.model],
       ["Tenant", (job) => job.tenant],
       ["Kind", (job) => pill("failed", job.code.replace("_", " "))],

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 import os
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -25,6 +26,7 @@ from stokehold_core.store.runs import RunProgress, RunState
 
 _NOTIFY_SECONDS = 0.25
 _SURVEY_SECONDS = 1
+_QUOTED_ANSWER = re.compile(r"(the answer [^:]*):.*", re.DOTALL)  # which the fleet page must not show
 
 
 class Progress:
@@ -39,13 +41,14 @@ class Progress:
         self._waiting: str | None = None
         self._id = hashlib.sha256(os.fsencode(output.place.path)).hexdigest()[:16]
         self._rows_sent: Counter[str] = Counter()  # by model
-        self._has_begun = False
+        self._reporting: asyncio.Task[None] | None = None
+        self._is_cancelled = False
 
     def begin(self, input: Input, planner: Planner, *, listed: bool) -> None:
         """The output is open. `listed` says whether the fleet page shows this run."""
         self._input, self._planner, self._is_listed = input, planner, listed
         self._dispatcher.mark_tasks(self._id if listed else BATCH_RUN)
-        self._has_begun = True
+        self._reporting = asyncio.create_task(self._keep_reporting())
 
     def count_sent(self, rows: Rows) -> None:
         if rows.target:
@@ -95,7 +98,7 @@ class Progress:
 
     async def watch_fleet(self) -> None:
         while True:
-            if await self.report("running"):
+            if self._is_cancelled:
                 raise JobCancelled("this run was cancelled; the same command resumes it")
             await asyncio.sleep(_SURVEY_SECONDS)
             if not (busy := self._window.busy_models):
@@ -113,14 +116,22 @@ class Progress:
             if busy - {model.name for model in models if model.waiting or model.running}:
                 self._dispatcher.recheck()
 
-    async def report(self, state: RunState) -> bool:
+    async def _keep_reporting(self) -> None:
+        """Also while the output is finished, which can take long enough for the run to seem lost."""
+        while True:
+            self._is_cancelled |= await self._send("running")
+            await asyncio.sleep(_SURVEY_SECONDS)
+
+    async def report(self, state: RunState) -> None:
+        """The run has ended."""
+        if self._reporting:
+            self._reporting.cancel()
+            await self._send(state)
+
+    async def _send(self, state: RunState) -> bool:
         """Returns whether the run is asked to stop."""
-        if not self._has_begun:
-            return False
-        rows_left = self._rows_left() if state == "running" else {}
         with suppress(StokeholdError):
-            run = self._for_the_page(state)
-            return await self._session.report_run(run, rows_left, listed=self._is_listed)
+            return await self._session.report_run(self._for_the_page(state))
         return False
 
     def _rows_left(self) -> dict[str, int]:
@@ -134,13 +145,14 @@ class Progress:
         return RunProgress(
             id=self._id,
             name=self._output.place.name,
-            model=self._options.model or ", ".join(sorted(self._window.busy_models)),
+            model=self._options.model or ", ".join(sorted(self._rows_sent)),
             tenant=self._options.tenant or DEFAULT_TENANT,
             state=state,
             started_at=self._started_at,
             total=summary.total,
             ok=summary.ok,
             failed=summary.failed,
-            rows_per_second=(summary.ok + summary.failed - summary.resumed) / summary.seconds,
-            marks_tasks=True,
+            cause=self._first_error and _QUOTED_ANSWER.sub(r"\1", self._first_error),
+            rows_left=self._rows_left(),
+            is_batch=not self._is_listed,
         )

@@ -54,8 +54,15 @@ class GatewaySession(Session):
         """The gateway knows the tenant's limit."""
         return str(await self._call("replay", id=checked_id(job_id)))
 
-    async def report_run(self, run: RunProgress, rows_left: dict[str, int], *, listed: bool = True) -> bool:
-        return bool(await self._gateway.call("report_run", run=run.model_dump(), rows_left=rows_left))
+    async def report_run(self, run: RunProgress) -> bool:
+        progress = run.model_dump(exclude={"rows_left"})
+        return bool(await self._gateway.call("report_run", run=progress, rows_left=run.rows_left))
+
+    async def runs(self) -> list[RunProgress]:
+        return list(map(RunProgress.model_validate, await self._gateway.call("runs")))
+
+    async def warnings(self) -> list[str]:
+        return list(await self._gateway.call("risks"))
 
     async def jobs(self, filter: JobFilter, limit: int, after: str | None) -> JobPage:
         page = await self._call("jobs", filter=filter.model_dump(exclude_none=True), limit=limit, after=after)

@@ -77,6 +77,3 @@ class GatewayStore(Store):
 
     async def unowned_queues(self) -> list[UnownedQueue]:
         return list(map(UnownedQueue.model_validate, await self._call("unowned_queues")))
-
-    async def risks(self) -> list[str]:
-        return list(await self._call("risks"))

@@ -1,6 +1,7 @@
 """Encodes a result for Redis without holding up the engine's loop."""
 
 import asyncio
+from collections import Counter
 from operator import methodcaller
 from typing import Any
 
@@ -10,7 +11,7 @@ import orjson
 from stokehold_core.celery.outcomes import encode_success
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import MAX_RESULT_BYTES
-from stokehold_core.jobs.requests import EmbedRequest, Request
+from stokehold_core.jobs.requests import EmbedRequest, Request, RowsRequest
 from stokehold_core.jobs.vectors import pack_vectors
 from stokehold_core.store.records import Outcome
 
@@ -28,7 +29,15 @@ async def encode_result(job_id: str, request: Request, result: dict[str, Any]) -
         )
     if len(entry) > MAX_RESULT_BYTES:
         raise InvalidRequest(f"the result is {len(entry)} bytes, over the limit of {MAX_RESULT_BYTES}")
-    return Outcome(entry, None, result["usage"]["prompt_tokens"], result["usage"]["completion_tokens"])
+    usage = result["usage"]
+    return Outcome(entry, None, usage["prompt_tokens"], usage["completion_tokens"], _rows(request, result))
+
+
+def _rows(request: Request, result: dict[str, Any]) -> dict[str, int] | None:
+    if not isinstance(request, RowsRequest) or request.of == "tokenizer":
+        return None
+    failed = Counter(failure["code"] for failure in result["errors"].values())
+    return failed + Counter(succeeded=request.size - failed.total())
 
 
 def _with_vectors_as_asked(request: Request, result: dict[str, Any]) -> dict[str, Any]:

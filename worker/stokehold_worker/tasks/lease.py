@@ -135,6 +135,7 @@ class Lease:
             arguments += [job_id, outcome.code or "", "" if job_id in staged else outcome.text]
             arguments += [int(canvas_follows), outcome.prompt_tokens, outcome.completion_tokens]
             arguments += [tail.bytes_before, tail.deltas_before, tail.text]
+            arguments.append(orjson.dumps(outcome.rows) if outcome.rows else "")
         return self._run("finish", self._id, *arguments)
 
     def release(self, jobs: Iterable[tuple[str, float | None]]) -> None:

@@ -1,16 +1,17 @@
 -- Store outcomes, then acknowledge. Only the holder of a job's lease can.
 -- ARGV: lease, then for each job: id, '' or an error code, the outcome or the error's text,
 -- '1' to keep the lease (a canvas follows), prompt tokens, completion tokens,
--- and the end of its stream as append.lua takes it: bytes before, deltas before, the deltas.
+-- the end of its stream as append.lua takes it: bytes before, deltas before, the deltas,
+-- and '' or, for a bulk task, how many rows 'succeeded' or have each error code (JSON).
 -- An outcome of '' stands for the one at staged:LEASE:ID.
 -- Replies the ids that this lease does not hold; or false, with no job changed, if a staged outcome is missing.
 
 local USAGE_DAYS = 35
-local ARGUMENTS_PER_JOB = 9
+local ARGUMENTS_PER_JOB = 10
 
 local lease, not_held = ARGV[3], {}
 local day = math.floor(now / 86400)
-local usage = key('usage', day)
+local usage, answered = key('usage', day), key('answered', math.floor(now / 60))
 
 local function observe(model, name, seconds)
   local bound = 'inf'
@@ -25,6 +26,20 @@ end
 local function charge(job, side, tokens)
   count(job.model, side .. '_tokens', tokens)
   add(usage, job.model .. ':' .. side .. ':' .. job.tenant, tokens)
+end
+
+-- Returns the task's state. One with no good row has failed, though its result still holds each row's error.
+local function count_rows(job, rows)
+  for ending, amount in pairs(rows) do
+    count(job.model, 'rows_' .. ending, amount)
+    if ending ~= 'succeeded' then count(job.model, 'rows_failed', amount) end
+  end
+  if not rows.succeeded then
+    job.code = next(rows)
+    return 'failed'
+  end
+  if job.run then add(answered, job.run .. ':' .. job.model, rows.succeeded) end
+  return 'succeeded'
 end
 
 local staged = {}
@@ -47,10 +62,11 @@ for i = 4, #ARGV, ARGUMENTS_PER_JOB do
   else
     if not has_ended(id, job) then
       if code == '' then
+        local state = ARGV[i + 9] == '' and 'succeeded' or count_rows(job, cjson.decode(ARGV[i + 9]))
         if text == '' then
-          store_staged(id, job, key('staged', lease, id))
+          store_staged(id, job, state, key('staged', lease, id))
         else
-          store_outcome(id, job, 'succeeded', text)
+          store_outcome(id, job, state, text)
         end
         charge(job, 'prompt', tonumber(ARGV[i + 4]))
         charge(job, 'completion', tonumber(ARGV[i + 5]))
@@ -67,4 +83,5 @@ end
 if #staged > 0 then call('UNLINK', unpack(staged)) end -- those that came too late
 reply()
 if counters[usage] then call('EXPIREAT', usage, (day + USAGE_DAYS) * 86400, 'NX') end
+if counters[answered] then call('EXPIRE', answered, 120) end
 return not_held

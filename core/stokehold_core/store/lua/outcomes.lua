@@ -72,14 +72,14 @@ local function store_outcome(id, job, state, outcome)
   close_record(id, job, state, outcome)
 end
 
--- A success that its worker wrote under another key, so that it need not be copied through Lua.
-local function store_staged(id, job, staged)
+-- A result that its worker wrote under another key, so that it need not be copied through Lua.
+local function store_staged(id, job, state, staged)
   call('RENAME', staged, outcome_key(id))
   call('EXPIRE', outcome_key(id), job.ttl)
   if call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 then
     call('PUBLISH', outcome_key(id), call('GET', outcome_key(id)))
   end
-  close_record(id, job, 'succeeded')
+  close_record(id, job, state)
 end
 
 -- The exception is one that any Celery app can raise. `message`, if given, is kept for a replay.

@@ -4,6 +4,7 @@
 -- Celery's and kombu's keys
 --   stokehold.MODEL[SEP STEP]        list    the inbox: the queue of plain producers and the default tenant
 --   celery-task-meta-ID              string  the one stored outcome, as AsyncResult reads it
+--   celery-taskset-meta-GROUP[.s]    any     an unfinished chord's size, and beside it the parts that have ended
 -- Ours, all under "stokehold:"
 --   job:ID                           string  the job's record (JobRecord in records.py); expires with the outcome
 --   body:ID                          string  a large message's body, kept out of the lists
@@ -30,20 +31,21 @@
 --   history:MODEL                    zset    the latest jobs that succeeded or were cancelled, by time
 --   models, workers                  hash    name: JSON
 --   registered, removed              zset    models, by the time of their newest registration, or their removal
+--   commit:REPOSITORY@BRANCH         string  the commit of a hub model that the fleet's workers load
 --   removed-canvases                 hash    job id: what ended it, and its message, until its canvas is told
 --   processes                        hash    a supervisor's or gateway's name: until when it stands, its status
 --   reload:NAME                      string  a request of `stokehold apply` to that process
 --   unowned                          set     names that have a queue and no model
---   scan                             string  how far the search for such queues has come
+--   scan, chord-scan                 string  how far the searches for such queues, and for chords, have come
 --   model:MODEL                      hash    counters, histograms, the last failures; `paused`, `drained:WORKER`
 --   samples:MODEL                    list    recent load, newest first
 --   usage:DAY                        hash    MODEL:prompt|completion:TENANT: tokens
 --   webhook:ID                       string  an ended job's webhook, JSON, until it is delivered
 --   receiver:ORIGIN, receivers       zset    a receiver's webhooks, by the time they are due; the set of ORIGINs
---   run:ID, runs                     string  a bulk run's progress, expiring; the zset of their ids
+--   run:ID                           string  the progress of a bulk run or a batch, expiring
+--   runs:TENANT, run-tenants         zset    a tenant's runs, and those tenants, by the time of their last report
 --   stop-run:ID:STARTED              string  asks a bulk run to stop, expiring
---   rows-left:ID                     string  the rows that a bulk run or batch has left, by model, expiring
---   runs-with-rows-left              set     their ids
+--   answered:MINUTE                  hash    RUN:MODEL: the rows that workers answered in that minute, expiring
 --   file:ID, batch:ID                hash    the record of an OpenAI file or batch
 --   files:TENANT, batches:TENANT     zset    a tenant's ids, which sort by age
 --   holdings:TENANT                  hash    how many bytes, files and open batches a tenant has
