@@ -84,7 +84,13 @@ class CountedRun:
     def run(self, redis_url: str, folder: Path, group_window: int | None) -> dict[str, Any]:
         began = time.monotonic()
         with Client(redis_url) as client, patch.object(Dispatcher, "answer", self._answer):
-            options = {"model": "m", "task": "generate", "keep": "id", "group_window": group_window}
+            options = {
+                "model": "m",
+                "task": "generate",
+                "chat": False,
+                "keep": "id",
+                "group_window": group_window,
+            }
             summary = client.run(folder / "input", folder / "output", **options)
         [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
         return {

@@ -59,7 +59,8 @@ def test_a_data_frame_keeps_its_index_and_the_columns_that_arrow_cannot_hold(fle
 async def test_the_async_client_maps_with_each_rows_own_parameters(fleet):
     frame = pl.DataFrame({"prompt": ["go", "go"], "sampling_params": [{"max_tokens": 1}, {"max_tokens": 2}]})
     async with AsyncClient(fleet.url) as client:
-        out = await client.map(frame, **GENERATE)
+        with pytest.warns(UserWarning, match="2 answers were cut short"):
+            out = await client.map(frame, **GENERATE)
     assert out["text"].to_list() == [" go", " go go"]
 
 

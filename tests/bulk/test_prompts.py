@@ -11,7 +11,7 @@ import pytest
 from stokehold import InvalidRequest
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.plan.prefixes import sort_keys
-from stokehold.bulk.read.prompts import Prompts
+from stokehold.bulk.read.prompts import NOT_ASKED, Prompts
 from stokehold.bulk.read.readers import DataReader
 from tests.bulk.files import jsonl, parquet
 from tests.bulk.reading import open_input, read_texts, rows_of, save
@@ -83,6 +83,17 @@ def test_a_file_that_lacks_the_system_messages_column_is_refused(tmp_path):
     save(tmp_path / "b.csv", "text\nHi\n")
     with pytest.raises(InvalidRequest, match=r"b\.csv: .*persona"):
         system_messages(tmp_path, "Be {persona}")
+
+
+def test_a_system_message_takes_a_partitions_column(tmp_path):
+    parquet(tmp_path / "lang=French" / "a.parquet", text=["Hi"])
+    assert system_messages(tmp_path, "Answer in {lang}") == ["Answer in French"]
+
+
+def test_a_value_that_is_not_text_spoils_only_the_questions_that_use_it(tmp_path):
+    source = parquet(tmp_path / "a.parquet", text=["Hi"], name=[b"\xff"])
+    [[asked, not_asked]] = read_texts(source, ask={"a": "{text}?", "b": "{name}?"}, **GENERATE)
+    assert asked == "Hi?" and "not UTF-8" in not_asked[NOT_ASKED]
 
 
 def test_every_question_has_the_rows_system_message(tmp_path):

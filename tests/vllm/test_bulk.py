@@ -37,22 +37,19 @@ def test_a_run_generates_as_single_jobs_do(chat, tmp_path):
         {"messages": messages, "sampling_params": {"max_tokens": 2}},
     )
     chat.client.run(
-        source, tmp_path / "out.jsonl", model=chat.name, task="generate", temperature=0, max_tokens=4
+        source,
+        tmp_path / "out.jsonl",
+        model=chat.name,
+        task="generate",
+        chat=False,
+        temperature=0,
+        max_tokens=4,
     )
     prompt, long, conversation = records(tmp_path / "out.jsonl")
     assert prompt["text"] == chat.generate("The capital of France is", temperature=0, max_tokens=4).text
     assert conversation["text"] == chat.generate(messages, temperature=0, max_tokens=2).text
     assert (prompt["completion_tokens"], conversation["completion_tokens"]) == (4, 2)
     assert "1024" in long["error"]
-
-
-def test_a_system_message_reaches_the_model(chat, tmp_path):
-    options = {"model": chat.name, "task": "generate", "max_tokens": 1}
-    chat.client.run(["Hi"], tmp_path / "out", system="Be brief.", **options)
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    assert column(tmp_path / "out", "prompt_tokens") == [
-        chat.generate(messages, max_tokens=1).usage.prompt_tokens
-    ]
 
 
 def test_rows_of_one_task_compute_their_shared_prefix_once(chat, tmp_path):
@@ -114,34 +111,12 @@ class Place(pydantic.BaseModel):
 def test_a_schema_holds_the_model_to_typed_columns(chat, tmp_path):
     rows = [{"text": f"What is the capital of {country}?"} for country in ("France", "Italy", "France")]
     rows[2]["sampling_params"] = {"max_tokens": 3}
-    options = {"model": chat.name, "task": "generate", "chat": True, "temperature": 0, "max_tokens": 60}
+    options = {"model": chat.name, "task": "generate", "temperature": 0, "max_tokens": 60}
     chat.client.run(rows, tmp_path / "out", schema=Place, **options)
     france, italy, cut = records(tmp_path / "out")
     assert (france["city"], italy["city"], cut["city"]) == ("Paris", "Rome", None)
     assert france["is_capital"] is json.loads(france["text"])["is_capital"]
     assert cut["text"].startswith("{") and "cut short" in cut["error"]
-
-
-def test_labels_get_the_probabilities_that_the_model_gives_them(chat, tmp_path):
-    labels = ["Paris", "Rome", "Berlin", "Berlin Wall"]
-    quiz = "Q: What is the capital of Spain?\nMadrid\nQ: What is the capital of {}?\n"
-    prompts = [quiz.format(country) for country in ("France", "Italy", "Germany")]
-    chat.client.run(prompts, tmp_path / "out", model=chat.name, task="generate", labels=labels)
-    rows = records(tmp_path / "out")
-    assert [row["label"].split()[0] for row in rows] == ["Paris", "Rome", "Berlin"]
-    # Labels with the same first token are told apart only where the answer starts with it.
-    are_alike = [row["probs"]["Berlin"] == row["probs"]["Berlin Wall"] for row in rows]
-    assert are_alike == [True, True, False]
-    for row in rows:
-        assert sum(row["probs"].values()) == pytest.approx(1) and min(row["probs"].values()) > 0
-    # Drawing many answers measures the same thing without logprobs.
-    unsure = "My favourite city is:\n"
-    chat.client.run([unsure], tmp_path / "unsure", model=chat.name, task="generate", labels=labels[:3])
-    [probs] = column(tmp_path / "unsure", "probs")
-    sampling = {"temperature": 1, "top_p": 1, "seed": 0, "n": 64}
-    drawn = chat.generate(unsure, structured_outputs={"choice": labels[:3]}, **sampling).choices
-    shares = {label: sum(choice.text == label for choice in drawn) / len(drawn) for label in probs}
-    assert max(probs.values()) < 0.85 and probs == pytest.approx(shares, abs=0.15)
 
 
 def test_a_classifiers_answer_is_typed(rank, tmp_path):

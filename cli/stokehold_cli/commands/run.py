@@ -102,7 +102,10 @@ def run(
     stop_after_failures: Annotated[
         int | None, typer.Option(metavar="ROWS", help="Stop if the first 1000 fail alike; 0: never.")
     ] = None,
-    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the failed rows again.")] = False,
+    retry_failed: Annotated[
+        bool,
+        typer.Option("--retry-failed", help="Run failed rows again; with a larger max_tokens, cut ones too."),
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh, and do not resume.")] = False,
     update: Annotated[
         bool, typer.Option("--update", help="Match a changed input: run only new and changed rows.")
@@ -126,6 +129,11 @@ def run(
         show(_in_words(summary))
     _note_some([f"left out {name}: {reason}" for name, reason in summary.left_out.items()], "files left out")
     _note_some(summary.notes, "notes")
+    if summary.cut:
+        advice = "To run only those again, raise max_tokens and add --retry-failed."
+        note(f"{summary.cut:,} answers were cut short. {advice}")
+    if not summary.complete:
+        note("The output is not finished: leave --limit off to do the rest.")
     if summary.failed:
         first = f", such as: {summary.first_error}" if summary.first_error else ""
         note(f"The failed rows have an error{first}\nAdd --retry-failed to run them again.")
@@ -140,7 +148,8 @@ def _note_some(lines: list[str], what: str) -> None:
 
 
 def _in_words(summary: "RunSummary") -> str:
-    notes = [f"{count:,} {what}" for what in ("truncated", "resumed") if (count := getattr(summary, what))]
+    counted = ("truncated", "cut", "resumed", "removed")
+    notes = [f"{count:,} {what}" for what in counted if (count := getattr(summary, what))]
     counts = f"{summary.rows:,} rows in = {summary.ok:,} ok + {summary.failed:,} failed"
     words = f"{counts} ({', '.join([*notes, duration(summary.seconds)])})"
     if not (summary.completion_tokens or summary.cached_tokens):

@@ -19,17 +19,18 @@ async def with_chat_default(
     """An output goes on as it began. A new one, or one with another model, follows the model."""
     if not (options.model and options.leaves_chat_open):
         return options
-    models = by_name(await session.store.models())
     model = await session.model(options.model)
     # The model's last known engine would not do: its name may have been given to another model since.
     workers = [worker for status in await session.store.survey(model.name) for worker in status.workers]
     known = {worker.engine.has_chat_template for worker in workers if worker.engine} - {None}
     earlier = await asyncio.to_thread(earlier_settings, output, options)
-    if (earlier.get("task"), earlier.get("model's source")) == ("generate", model.source):
+    if earlier.get("task") == "generate" and earlier["model's source"] == model.source:
+        # A run that asked in vain for a chat must not bind the next one.
         is_chat = bool(earlier["chat"] or earlier["system"]) and all(known)
     elif known:
         is_chat = all(known)
     else:
+        models = by_name(await session.store.models())
         await asyncio.to_thread(check_run, data, output.place, options, models)  # before a long wait
         is_chat = await _ask_a_worker(dispatcher, model.name)
     return options.model_copy(update={"chat_by_default": is_chat})

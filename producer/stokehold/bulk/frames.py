@@ -56,6 +56,8 @@ async def map_table(
         answers = await asyncio.to_thread(_read_answers, output)
     for note in summary.notes:
         warnings.warn(note, stacklevel=1)
+    if summary.cut:
+        warnings.warn(f"{summary.cut:,} answers were cut short: raise max_tokens", stacklevel=1)
     if summary.failed:
         said = f"{summary.failed:,} of {summary.rows:,} rows have an error, such as: {summary.first_error}"
         warnings.warn(said, stacklevel=1)

@@ -1,6 +1,7 @@
 """Rows of a table: one model and task for all, and a typed column for the result."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class PlainRows:
         inputs = self._prompts.of(chunk, self._columns[identity["source"][0].as_py()])
         chunk.mark_non_finite(inputs)
         if self.target.kind == "generate":
-            self._question_order.look_at(chunk)
+            self._question_order.look_at(replace(chunk, unreadable={}))  # which must fail no row
         sizes, own = json_sizes(inputs, chunk.unreadable), None
         if find(self._own_params, chunk.columns):
             own = chunk.values(self._own_params)

@@ -11,6 +11,10 @@ from stokehold.bulk.work import JSON, json_array
 from stokehold_core.jobs.requests import PoolTask
 from stokehold_core.jobs.results import RowsResult
 
+_ENTITY = pa.struct(
+    {"label": pa.string(), "text": pa.string(), "start": pa.int32(), "end": pa.int32(), "score": pa.float64()}
+)
+
 
 class VectorColumns(AnswerColumns):
     def __init__(self, dtype: str) -> None:
@@ -30,7 +34,7 @@ class VectorColumns(AnswerColumns):
 
 
 class PoolColumns(AnswerColumns):
-    """With no task, the model chooses, so there are columns for a score and for a class."""
+    """With no task, the model chooses, so there are columns for a score, a class and entities."""
 
     def __init__(self, task: PoolTask | None) -> None:
         self.fixed = [pa.field("data", JSON), *ACCOUNT]
@@ -39,6 +43,8 @@ class PoolColumns(AnswerColumns):
             self.typed += [pa.field("score", pa.float64())]
         if task in (None, "classify"):
             self.typed += [pa.field("label", pa.string()), pa.field("probs", pa.list_(pa.float64()))]
+        if task in (None, "token_classify"):
+            self.typed += [pa.field("entities", pa.list_(_ENTITY))]
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
         outputs = result.outputs or []
@@ -57,7 +63,9 @@ def _unwrapped(output: dict[str, Any], input: Any) -> Any:
 
 
 def _typed_values(output: dict[str, Any] | None) -> dict[str, Any]:
-    """Only a row with one text or document has a single score or label."""
+    """Only a row with one text or document has a single score, label or list of entities."""
+    if output and len(output.get("entities") or ()) == 1:
+        return {"entities": output["entities"][0]}
     if not output or output["task"] not in ("score", "rerank", "classify") or len(output["data"]) != 1:
         return {}
     [item] = output["data"]

@@ -87,6 +87,7 @@ class Prompts:
 
     def frames(self, chunk: Chunk, column: str) -> list[list[str]]:
         """For each row, the filled template's text before, between and after the places of this column."""
+        chunk = replace(chunk, unreadable={})  # a bad value fails only the prompts that are built from it
         frames, columns = [[""] for _ in range(len(chunk))], chunk.columns if self.system_names else []
         # What is filled into the system message comes first, and takes room too.
         names = _NAME_IN_BRACES.findall(self._options.system or "")
