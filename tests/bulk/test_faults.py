@@ -69,12 +69,13 @@ def test_a_run_killed_three_times_in_different_places_equals_an_unbroken_one(
 
 
 @pytest.mark.parametrize("name", ["out", "out.jsonl"])
-def test_a_full_disk_ends_the_run_clearly_and_it_resumes(fleet, tmp_path, name):
+def test_a_full_disk_ends_the_run_clearly_and_it_resumes(fleet, tmp_path, monkeypatch, name):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
     source, output = parquet(tmp_path / "a.parquet", text=texts(3000)), tmp_path / name
     fleet.client.run(source, output, model="m", task="embed", limit=10)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # it would be cut short too, and spoil later imports
     with command(fleet.url, source, "-o", output, "--task", "embed", preexec_fn=fill_the_disk) as process:
         message = process.stderr.read()
         assert process.wait() == 1
@@ -236,6 +237,9 @@ def test_more_elements_than_an_arrow_array_holds_are_written_in_parts(tmp_path, 
         def __exit__(self, *_):
             pass
 
+        def add_key_value_metadata(self, _):
+            pass
+
         def write_table(self, table):
             table.validate()
             parts[-1] += sum(len(chunk.flatten()) for chunk in table["embedding"].chunks)
@@ -247,7 +251,7 @@ def test_more_elements_than_an_arrow_array_holds_are_written_in_parts(tmp_path, 
     sink = ParquetSink(Place.at(tmp_path), Place.at(tmp_path), task.schema)
     for number in range(1025):
         sink.write(task.append_column("row", [np.arange(rows) + number * rows]))
-    sink.finish()
+    sink.finish(is_whole=True)
     assert sum(parts) == 1025 * rows * width > 2**31 > 16 * max(parts)
 
 

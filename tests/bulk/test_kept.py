@@ -52,15 +52,17 @@ def comparable(value, typed):
     return repr(int(value) if typed and isinstance(value, float) and value.is_integer() else value)
 
 
+def without_apostrophes(cell):
+    cell = re.sub(r"""(?<=[;\r\n])'(?=[ \t"']*[-=+@])""", "", cell)
+    return re.sub(r"^'('*(?:\s*[-=+@]|[\t\r\n]))", r"\1", cell)
+
+
 def assert_unchanged(found, values, output):
     if output.endswith(".csv"):
-        cells = zip(found, values, strict=True)
-        found = [
-            re.sub(r"^'('*(?:\s*[-=+@]|[\t\r\n]))", r"\1", cell)
-            if isinstance(value, str)
-            else json.loads(cell or "null")
-            for cell, value in cells
-        ]
+        cells = zip(map(without_apostrophes, found), values, strict=True)
+        found = [cell if isinstance(value, str) else json.loads(cell or "null") for cell, value in cells]
+    if output.endswith(".jsonl"):
+        values = json.loads(json.dumps(values), parse_constant=lambda _: None)
     assert comparable(found, output == "out") == comparable(values, output == "out")
 
 
