@@ -1,5 +1,6 @@
 """An output that is written anew stays the user's own file, with its mode, owner, ACL and links."""
 
+import errno
 import os
 import shutil
 import stat
@@ -41,8 +42,11 @@ def put_in_place(draft: Place, file: Place) -> None:
         return draft.publish(file)
     file = Place(file.fs, os.path.realpath(file.path))
     if not os.path.exists(file.path) or (os.stat(file.path).st_nlink == 1 and copy_access(file, draft)):
-        with suppress(OSError):  # the file is on another disk, or is a mount of its own
+        try:
             return draft.publish(file)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.EBUSY):  # on another disk, or a mount of its own
+                raise
     with draft.open() as new, file.open("wb") as old:
         shutil.copyfileobj(new, old)
         old.flush()

@@ -34,7 +34,7 @@ class Origin(BaseModel):
     answers_version: int = ANSWERS_VERSION
     id: str = Field(default_factory=lambda: secrets.token_hex(8))  # ties a checkpoint to its output's parts
     settings: dict[str, Any]
-    files: dict[str, str] | None = None  # fingerprints, which the parts' footers leave out
+    files: dict[str, str] = Field(default_factory=dict)  # fingerprints, which the parts' footers leave out
     chunks: list[int] = Field(default_factory=list)  # checksums, for data that has no files
     revisions: dict[str, str] = Field(default_factory=dict)  # by model
     adapted: list[str] = Field(default_factory=list)  # the models whose adapters some row has used
@@ -61,16 +61,15 @@ class Origin(BaseModel):
         return self.settings["task"] != "batch lines"
 
     def difference(self, new: "Origin") -> str | None:
-        for name in sorted(self.settings.keys() | new.settings.keys()):
+        for name in ("task", *sorted(self.settings.keys() | new.settings.keys())):  # others follow from it
             if (was := self.settings.get(name)) != (now := new.settings.get(name)):
                 return f"{name} was {was!r:.100} and is now {now!r:.100}"
         if new.misreading:
             return new.misreading
-        files = new.files or {}
-        then = files if self.files is None else self.files  # the rows themselves are compared instead
-        for name in sorted(then.keys() | files.keys()):
-            if (fingerprint := then.get(name)) != files.get(name):
-                change = "is new" if not fingerprint else "has changed" if name in files else "is gone"
+        files = self.files if "files" in self.model_fields_set else new.files  # a footer has none
+        for name in sorted(files.keys() | new.files.keys()):
+            if files.get(name) != new.files.get(name):
+                change = "is new" if name not in files else "has changed" if name in new.files else "is gone"
                 return f"the input {name} {change}"
         for model in self.revisions.keys() & new.revisions.keys():
             if self.answers_differ(model, new.revisions[model]):
@@ -91,7 +90,7 @@ class Origin(BaseModel):
         """The files whose rows have the same prompts in the same places for both runs."""
         if new.misreading or self._settings_but("keep") != new._settings_but("keep"):
             return []
-        return [name for name, _ in (self.files or {}).items() & (new.files or {}).items()]
+        return [name for name, fingerprint in self.files.items() if new.files.get(name) == fingerprint]
 
     def allow_truncation(self, new: "Origin") -> None:
         """A retry may cut long rows to fit, since that changes no row that had succeeded."""

@@ -8,13 +8,11 @@ import os
 import secrets
 import shutil
 import tempfile
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
 
-import numpy as np
 import orjson
 import pyarrow as pa
 
@@ -22,6 +20,7 @@ from stokehold.bulk.places import Place
 from stokehold.bulk.work import IDENTITY, JSON, exact_json, to_json
 from stokehold.bulk.write.access import empty, put_in_place
 from stokehold.bulk.write.column_types import from_json_values
+from stokehold.bulk.write.tally import NumberByRow
 from stokehold_core.json_lines import json_line
 
 _SEGMENT_BYTES = 2**25
@@ -127,8 +126,8 @@ class JsonlSink:
             raise
 
     def commit(self) -> None:
-        if self._appends:
-            with self._file.open("ab") as file:
+        if self._appends and os.path.exists(self._file.path):
+            with self._file.open() as file:
                 os.fsync(file.fileno())
         elif self._unsaved:
             with self._new_segment().replacing(self._state) as file:
@@ -191,27 +190,25 @@ class JsonlSink:
 
     def _rewrite(self, *, with_failed: bool) -> None:
         segments = self._segments()
-        places: dict[str, tuple[array[int], array[int]]] = {}  # each source's rows, and their offsets
-        with self._joined() as old, self._file.replacing(self._state, publish=self._publish) as new:
+        starts = NumberByRow()  # one more than each line's offset
+        publish = self._publish if self._appends else None
+        with self._joined() as old, self._file.replacing(self._state, publish=publish) as new:
             for record, offset in self._records(old):
-                if with_failed or record["error"] is None:
-                    rows, offsets = places.setdefault(record["source"], (array("q"), array("q")))
-                    rows.append(record["row"])
-                    offsets.append(offset)
-            for _, (rows, offsets) in sorted(places.items()):
-                for index in np.unique(rows, return_index=True)[1]:
-                    old.seek(offsets[index])
-                    new.write(old.readline())
+                key = record["source"], record["row"]
+                if (with_failed or record["error"] is None) and not starts.get(*key):
+                    starts.set(*key, offset + 1)
+            for start in starts:
+                old.seek(start - 1)
+                new.write(old.readline())
         for segment in segments:
             segment.remove()
         self._is_sorted = True
 
     def _publish(self, draft: Place, file: Place) -> None:
-        if self._appends:  # as a segment, its rows outlive a kill while they are copied into the file
-            segment = self._new_segment()
-            draft.publish(segment)
-            draft = segment
-        put_in_place(draft, file)
+        """By way of a segment, so that the rows outlive a kill while they are copied into the file."""
+        segment = self._new_segment()
+        draft.publish(segment)
+        put_in_place(segment, file)
 
 
 def _record(line: bytes) -> dict[str, Any] | None:

@@ -6,8 +6,8 @@ depend on the model alone are not here: they change its revision.
 
 import json
 import re
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.work import IDENTITY, ROW_HASH, Rows, row_contents, row_hashes
+from stokehold.bulk.work import IDENTITY, ROW_HASH, Layout, Rows, row_contents, row_hashes
 from stokehold.bulk.write.checkpoint import ANSWERS_VERSION, Origin
+from stokehold.bulk.write.jsonl_sink import JsonlSink
+from stokehold.bulk.write.parquet_sink import ParquetSink
+from stokehold.bulk.write.tally import NumberByRow
 
 Choice = Callable[[pa.Table], NDArray[np.bool_]]  # of stored rows, by their columns in CHOSEN_BY
 
@@ -42,6 +45,16 @@ def corrections(earlier: Origin, options: RunOptions) -> dict[str, Choice]:
     if settings["task"] == "generate":
         found["hid that a later sample was cut short"] = _with_a_hidden_cut
     return found
+
+
+def correction_in(
+    sink: JsonlSink | ParquetSink, layout: Layout, earlier: Origin, options: RunOptions
+) -> str | None:
+    columns = pa.schema(field for field in layout.schema if field.name in CHOSEN_BY)
+    for fault, choose in corrections(earlier, options).items():
+        if choose is every_row or any(choose(table).any() for table in sink.read(columns)):
+            return f"the release that began it {fault}"
+    return None
 
 
 def every_row(table: pa.Table) -> NDArray[np.bool_]:
@@ -68,22 +81,24 @@ def _is_composed(schema: dict[str, Any]) -> bool:
     return bool(has_branches) or len(re.findall('"default": (?!null)', text)) > own_defaults
 
 
-def first_misread_row(stored: Iterable[pa.Table], read: Iterable[Rows]) -> str | None:
-    """Compares what each answered row sent, and its kept values, with what the input gives today."""
-    digests: dict[str, array[int]] = {}  # by source and row; 0 where there is no answer
-    for table in stored:
+def misread_row(sink: JsonlSink | ParquetSink, layout: Layout, read: Iterator[Rows]) -> str | None:
+    """Compares what each answered row sent, and its kept values, with what the input gives today.
+
+    Release 0.1 stored no hashes, so `read/first_release.py` compares its rules instead.
+    """
+    if ROW_HASH not in layout.schema or (first := next(read, None)) is None:
+        return None
+    digests = NumberByRow()
+    for table in sink.read(pa.schema([*first.carried.schema, ROW_HASH, layout.schema.field("error")])):
         for source, row, digest in _digests(table.filter(table["error"].is_null()).drop_columns("error")):
-            held = digests.setdefault(source, array("Q"))
-            held.frombytes(bytes(held.itemsize * max(0, row + 1 - len(held))))
-            held[row] = digest
-    left = sum(len(held) - held.count(0) for held in digests.values())
-    for rows in read:
+            digests.set(source, row, digest)
+    left = sum(1 for _ in digests)
+    for rows in chain([first], read):
         hashes = row_hashes(row_contents(rows)) if rows.target else pa.nulls(len(rows))
         for source, row, digest in _digests(rows.carried.append_column(ROW_HASH.name, hashes)):
-            if row < len(digests.get(source, ())) and digests[source][row]:
-                if digests[source][row] != digest:
-                    return f"row {row} of {source or 'the input'} is not what it was when it was answered"
-                left -= 1
+            if (was := digests.get(source, row)) not in (0, digest):
+                return f"row {row} of {source or 'the input'} is not what it was when it was answered"
+            left -= bool(was)
         if not left:
             break
     return None

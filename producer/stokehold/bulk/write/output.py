@@ -4,20 +4,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 
 import pyarrow as pa
 
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.places import Place
-from stokehold.bulk.work import ROW_HASH, Layout, Rows
+from stokehold.bulk.work import Layout, Rows
 from stokehold.bulk.write.access import guard_state
 from stokehold.bulk.write.checkpoint import OUTPUT_VERSION, Checkpoint, Origin
 from stokehold.bulk.write.csv_sink import CsvSink
 from stokehold.bulk.write.formats import output_format
 from stokehold.bulk.write.jsonl_sink import JsonlSink
 from stokehold.bulk.write.lock import Lease, LocalLock, lock
-from stokehold.bulk.write.migrations import CHOSEN_BY, corrections, every_row, first_misread_row
+from stokehold.bulk.write.migrations import correction_in, misread_row
 from stokehold.bulk.write.parquet_sink import ParquetSink
 from stokehold.bulk.write.staging import Staging
 from stokehold.bulk.write.state import beside, state_folder
@@ -106,8 +105,8 @@ class Output:
 
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         """Beside a local output, since the system's temporary folder may be small or in memory."""
-        beside = self.state.path if self.place.is_local else None
-        return tempfile.TemporaryDirectory(_SCRATCH, dir=beside, ignore_cleanup_errors=True)
+        folder = self.state.path if self.place.is_local else None
+        return tempfile.TemporaryDirectory(_SCRATCH, dir=folder, ignore_cleanup_errors=True)
 
     def _claim(self, sink: Sink, overwrite: bool) -> None:
         """Take the lock, and finish what a killed runner left half done."""
@@ -166,34 +165,16 @@ class Output:
         only_errors_to_keep = self.tally.failed and origin.files and not difference
         if not (self.tally.ok or only_errors_to_keep):
             return False
-        difference = difference or self._adopt_columns(sink, layout, earlier, options)
-        if not difference and read_whole and origin.can_update and earlier.read_by != origin.read_by:
-            difference = self._misread_row(sink, layout, read_whole)
+        difference = (
+            difference or _adopt_columns(sink, layout) or correction_in(sink, layout, earlier, options)
+        )
+        if not difference and read_whole and earlier.read_by != origin.read_by:
+            difference = misread_row(sink, layout, read_whole())
         if difference:
             raise self.checkpoint.refusal(difference, can_update=origin.can_update)
         origin.id, origin.chunks = earlier.id, earlier.chunks
         origin.revisions, origin.adapted = earlier.revisions, earlier.adapted
         return True
-
-    def _adopt_columns(self, sink: Sink, layout: Layout, earlier: Origin, options: RunOptions) -> str | None:
-        """Gives the reason, if they hold what a later release has corrected."""
-        try:
-            if stored := sink.stored_schema():
-                layout.adopt(stored)
-        except InvalidRequest as error:
-            return str(error)
-        columns = pa.schema(field for field in layout.schema if field.name in CHOSEN_BY)
-        for fault, choose in corrections(earlier, options).items():
-            if choose is every_row or any(choose(table).any() for table in sink.read(columns)):
-                return f"the release that began it {fault}"
-        return None
-
-    def _misread_row(self, sink: Sink, layout: Layout, read_whole: ReadWhole) -> str | None:
-        """Release 0.1 stored no hashes, so the input compares its rules instead."""
-        if ROW_HASH not in layout.schema or (first := next(read := read_whole(), None)) is None:
-            return None
-        columns = pa.schema([*first.carried.schema, ROW_HASH, layout.schema.field("error")])
-        return first_misread_row(sink.read(columns), chain([first], read))
 
     def _restore(self, sink: Sink) -> None:
         self.tally = Tally()
@@ -264,3 +245,13 @@ class Output:
         except OSError as error:
             advice = "once that is mended, the same command resumes"
             raise StokeholdError(f"cannot write {self.place}: {error.strerror or error}; {advice}") from error
+
+
+def _adopt_columns(sink: Sink, layout: Layout) -> str | None:
+    """Gives the reason, if the stored columns cannot hold the rows."""
+    try:
+        if stored := sink.stored_schema():
+            layout.adopt(stored)
+    except InvalidRequest as error:
+        return str(error)
+    return None

@@ -1,6 +1,7 @@
-"""Which rows the output holds. One byte a row is all that a run's memory grows by."""
+"""Which rows the output holds. While rows run, memory grows by one byte a row."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -57,3 +58,24 @@ class Tally:
         if not held.any():
             return range(count)
         return [*np.flatnonzero(~held).tolist(), *range(len(held), count)]
+
+
+class NumberByRow:
+    """A number above 0 for some of the rows, in eight bytes a row."""
+
+    def __init__(self) -> None:
+        self._by_source: dict[str, array[int]] = {}
+
+    def get(self, source: str, row: int) -> int:
+        numbers = self._by_source.get(source, ())
+        return numbers[row] if row < len(numbers) else 0
+
+    def set(self, source: str, row: int, number: int) -> None:
+        numbers = self._by_source.setdefault(source, array("Q"))
+        numbers.frombytes(bytes(numbers.itemsize * max(0, row + 1 - len(numbers))))
+        numbers[row] = number
+
+    def __iter__(self) -> Iterator[int]:
+        """In the input's order."""
+        for _, numbers in sorted(self._by_source.items()):
+            yield from filter(None, numbers)
