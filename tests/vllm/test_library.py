@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import json
 
+import httpx
 import numpy as np
 import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_worker.engine.interface import StartFailure
 from tests.vllm import saved_models, tiny_models
-from tests.vllm.conftest import MINI
+from tests.vllm.conftest import MINI, PATIENCE
 from tests.vllm.in_process import TEXTS, assert_same_scores, assert_same_vectors, embed, pool, started
 from tests.vllm.saved_models import PROMPTS, saved
 
@@ -119,6 +120,38 @@ async def test_bad_inputs_fail_alone_and_what_cannot_be_honoured_is_refused():
         assert (await embed(engine, [[30522]])).errors.keys() == {0}
         with pytest.raises(InvalidRequest, match="no lora or extra"):
             await embed(engine, "hi", lora="x")
+
+
+async def test_a_text_that_names_a_picture_stays_text_for_a_model_that_takes_pictures(site, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    library = SentenceTransformer(str(tiny_models.vision_model(tmp_path)))
+    library.tokenizer.pad_token = "</s>"
+    assert "image" in library.modalities
+    (picture := site.unlisted / "secret.png").write_bytes(b"not a picture")
+    texts = [f"{site.origin}/listed-not/secret.png", str(picture)]
+    async with started(saved(library, tmp_path), packed=False) as engine:
+        found = await embed(engine, texts)
+    assert not found.errors
+    assert all(tokens > len(text) for tokens, text in zip(found.prompt_tokens, texts, strict=True))
+    assert "/listed-not/secret.png" not in site.requested
+
+
+@pytest.mark.slow
+def test_entities_reach_a_job_a_run_and_http(warm, gateway_url, tmp_path):
+    text, found = "Ada lives in London.", [("PER", "Ada", 0, 3), ("LOC", "London", 13, 19)]
+    with warm("names", model="dslim/bert-base-NER", backend="sentence-transformers") as names:
+        result = names.pool(text)
+        names.client.run([text, "none"], tmp_path / "out.jsonl", model="names", task="pool")
+        reply = httpx.post(f"{gateway_url}/pooling", json={"model": "names", "input": text}, timeout=PATIENCE)
+    [item], (row, empty) = (
+        reply.json()["data"],
+        map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()),
+    )
+    for entities in (result.entities[0], item["entities"], row["entities"]):
+        assert [(one["label"], one["text"], one["start"], one["end"]) for one in entities] == found
+    assert np.shape(result.data[0]) == np.shape(item["data"]) == np.shape(row["data"]) == (7, 9)
+    assert empty["entities"] == []
 
 
 async def test_an_urgent_text_overtakes_bulk_work():

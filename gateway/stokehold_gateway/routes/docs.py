@@ -20,7 +20,7 @@ _KINDS = {
         *("MessageRequest", "CountRequest", "TokenizeRequest", "DetokenizeRequest"),
     ),
     "embed": ("EmbeddingsRequest", "EmbedRequest"),
-    "pool": ("PoolingRequest", "ClassifyRequest", "ScoreRequest", "RerankRequest"),
+    "pool": ("PoolingRequest", "ClassifyRequest", "ScoreRequest", "RerankRequest", "CohereRerankRequest"),
 }
 
 

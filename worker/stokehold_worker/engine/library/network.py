@@ -8,6 +8,7 @@ import sentence_transformers
 import torch
 import transformers
 from numpy.typing import NDArray
+from sentence_transformers.base import modality
 from sentence_transformers.util import batch_to_device, get_device_name
 from tokenizers import Tokenizer
 
@@ -19,6 +20,12 @@ from stokehold_worker.engine.pooling.pooler import Array
 Tokens = NDArray[np.int64]  # of one input: a row for each of a form's `per_token` features
 
 _OUTPUTS = {"embed": "sentence_embedding", "token_embed": "token_embeddings"}
+
+# The library would open a text that looks like the URL or path of a picture or recording. Here it stays text.
+modality.is_image_url_or_path = modality.is_video_url_or_path = modality.is_audio_url_or_path = lambda _: (
+    False
+)
+transformers.logging.disable_progress_bar()
 
 
 class Form(NamedTuple):
@@ -48,6 +55,10 @@ class Network:
         self.tokenizer = self.model.tokenizer
         if isinstance(self.tokenizer, Tokenizer):  # of a static embedding
             self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=self.tokenizer)
+        tokenizers = (getattr(module, "tokenizer", None) for module in self.model.modules())
+        self._tokenizers: list[Any] = [
+            tokenizer for tokenizer in tokenizers if hasattr(tokenizer, "truncation_side")
+        ]
         tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         self._vocabulary = getattr(self.config, "vocab_size", None) or max(
             module.num_embeddings for module in self.model.modules() if isinstance(module, tables)
@@ -83,6 +94,11 @@ class Network:
                 row[:, mask == 1] for row, mask in zip(rows, features["attention_mask"].numpy(), strict=True)
             ]
         return rows
+
+    def cut_at(self, side: str) -> None:
+        """For the calls of `tokenize` that follow. A router has a tokenizer for each route."""
+        for tokenizer in self._tokenizers:
+            tokenizer.truncation_side = side
 
     def check_ids(self, ids: Any, where: str) -> None:
         """An index out of range on the GPU would end the engine."""

@@ -131,7 +131,7 @@ class LibraryPooler(Pooler):
 
         tokenize([*texts], truncation=True, max_length=2**31)  # with no length, it logs a false alarm
         long = [index for index, tokens in fitted.items() if keep and tokens.shape[1] > keep]
-        self._network.tokenizer.truncation_side = side
+        self._network.cut_at(side)
         tokenize([index for index in long if index in texts], max_length=keep)
         for index in long:  # ids that were given, and what has no special tokens to spare
             fitted[index] = fitted[index][:, slice(-(keep or 0), None) if side == "left" else slice(keep)]

@@ -139,7 +139,7 @@ def _read(model: ModelSettings, name: str) -> Any:
 
 
 def _download(model: ModelSettings, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     if ":" in model.model:  # a bucket's URL or a GGUF variant, which only vLLM can resolve
         return None
@@ -151,8 +151,7 @@ def _download(model: ModelSettings, name: str) -> Path | None:
     except errors.LocalEntryNotFoundError as error:
         # With the hub out of reach, a model that has been loaded here before has all the files that it needs.
         config = try_to_load_from_cache(model.model, "config.json", revision=access["revision"])
-        if isinstance(config, str) and {".safetensors", ".bin"} & {
-            f.suffix for f in Path(config).parent.iterdir()
-        }:
+        files = Path(config).parent.iterdir() if isinstance(config, str) else ()
+        if constants.HF_HUB_OFFLINE or any(file.suffix in (".safetensors", ".bin") for file in files):
             return None
         raise StartFailure(f"the hub cannot be reached for {name} of {model.model}", fatal=False) from error

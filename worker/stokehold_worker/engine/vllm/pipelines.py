@@ -44,14 +44,14 @@ def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
         return f"vLLM lacks its activation, {pipeline.activation}"
     if not pipeline.modules:
         return None
-    if pipeline.architecture.endswith("Classification") != (pipeline.task == "classify"):
-        return f"vLLM would take {pipeline.architecture} for another kind of model"
     names = [module.name for module in pipeline.modules if (module.name, module.path) != ("Transformer", "")]
     after_pooling = names[1:] if names[:1] == ["Pooling"] else [*names, "Pooling"]
     fits = all(name in _VECTOR_MODULES for name in after_pooling) if pipeline.task == "embed" else not names
     reads = {module.config.get("module_input_name", "sentence_embedding") for module in pipeline.modules}
     if not fits or reads != {"sentence_embedding"}:
         return f"vLLM cannot run its modules: {', '.join(module.name for module in pipeline.modules)}"
+    if pipeline.architecture.endswith("Classification") != (pipeline.task == "classify"):
+        return f"vLLM would take {pipeline.architecture} for another kind of model"
     transformer = pipeline.config_of("Transformer")
     if "message" in transformer.get("modality_config", ()):
         return "it writes its inputs into a chat template"
@@ -70,7 +70,8 @@ def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
 def is_set_up_by_hand(model: ModelSettings) -> bool:
     """Whether the operator has told vLLM what the model is."""
     given = {*model.engine, *table_in(model.engine, "hf_overrides"), *table_in(model.engine, "pooler_config")}
-    return not given.isdisjoint(("architectures", "chat_template", "convert", "model_impl", *_POOLING_KEYS))
+    telling = {"architectures", "chat_template", "convert", "model_impl", *_POOLING_KEYS}
+    return bool(given & telling) or model.engine.get("runner") == "generate"
 
 
 def has_code_for(architecture: str) -> bool:
