@@ -3,6 +3,7 @@
 usage: python -m tests.decode.interpreted MODEL_FOLDER 'REQUESTS_AS_JSON'
 """
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -31,6 +32,7 @@ with mock.patch.object(importlib.metadata, "version", return_value="0"):  # a CP
     importlib.import_module("vllm.triton_utils")
 
 from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from stokehold_worker.engine.vllm.decode import stop_strings
@@ -50,6 +52,12 @@ class Event:
 
 
 class Runner(BurstRunner):
+    steps = 0  # that the scheduler has asked for
+
+    def prepare_inputs(self, *args):
+        self.steps += 1
+        return super().prepare_inputs(*args)
+
     def warming_up_model(self):
         pass
 
@@ -57,8 +65,16 @@ class Runner(BurstRunner):
 class Worker(CPUWorker):
     def init_device(self):
         super().init_device()
-        torch.cuda.Event = Event
+        torch.cuda.Event, torch.cuda.stream = Event, contextlib.nullcontext
+        tensor = torch.tensor  # a grammar's mask goes through pinned memory, which needs a GPU
+        torch.tensor = lambda *args, pin_memory=False, **options: tensor(*args, **options)
         self.model_runner = Runner(self.vllm_config, self.device)
+
+
+def sampling(regex=None, **params):
+    return SamplingParams(
+        temperature=0, structured_outputs=regex and StructuredOutputsParams(regex=regex), **params
+    )
 
 
 def main(folder, requests):
@@ -86,7 +102,7 @@ def main(folder, requests):
     prompts, params = zip(*json.loads(requests), strict=True)
     outputs = llm.generate(
         [{"prompt_token_ids": prompt} for prompt in prompts],
-        [SamplingParams(temperature=0, **own) for own in params],
+        [sampling(**own) for own in params],
         use_tqdm=False,
     )
     answers = [
@@ -98,8 +114,8 @@ def main(folder, requests):
         }
         for answer in (output.outputs[0] for output in outputs)
     ]
-    [bursts] = llm.collective_rpc(lambda worker: worker.model_runner.bursts)
-    print(json.dumps({"bursts": bursts, "answers": answers}))
+    [steps] = llm.collective_rpc(lambda worker: worker.model_runner.steps)
+    print(json.dumps({"steps": steps, "answers": answers}))
 
 
 if __name__ == "__main__":

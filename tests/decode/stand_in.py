@@ -123,6 +123,7 @@ class Engine:
         config.cache_config.num_gpu_blocks = blocks
         spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
         grammars = SimpleNamespace(should_advance=lambda request: False, grammar_bitmask=lambda *_: None)
+        grammars.should_fill_bitmask = lambda request: False  # as while a model reasons
         self.scheduler = BurstScheduler(
             vllm_config=config,
             kv_cache_config=KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)]),

@@ -1,6 +1,7 @@
 """Bursts in vLLM's real GPU runner, sampler and front end, against transformers. Triton is interpreted."""
 
 import json
+import string
 import subprocess
 import sys
 
@@ -29,6 +30,18 @@ def greedy(network, prompt, **options):
     return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1)
 
 
+def alternating(prompt, length):
+    """Allows letters and digits in turn, and after `length` of them the end."""
+    tokenizer = tiny_models.tokenizer()
+    kinds = [tokenizer.convert_tokens_to_ids(list(kind)) for kind in (string.ascii_lowercase, string.digits)]
+
+    def allowed(_, ids):
+        written = len(ids) - len(prompt)
+        return kinds[written % 2] if written < length else [tokenizer.eos_token_id]
+
+    return allowed
+
+
 def test_answers_in_bursts_are_those_of_transformers(tmp_path):
     torch.manual_seed(0)
     network = transformers.LlamaForCausalLM.from_pretrained(tiny_models.base_model(tmp_path))
@@ -44,10 +57,15 @@ def test_answers_in_bursts_are_those_of_transformers(tmp_path):
     right[1] = greedy(network, prompts[1], repetition_penalty=5.0)
     params = [{"max_tokens": LENGTH, "ignore_eos": True} for _ in prompts]
     params[0]["logprobs"], params[1]["repetition_penalty"], params[2]["max_tokens"] = 2, 5.0, 5
+    for number, length in ((18, 4), (19, 12)):  # a grammar ends at its own place in a burst
+        params[number] = {"max_tokens": LENGTH, "regex": f"([a-z][0-9]){{{length // 2}}}"}
+        right[number] = greedy(
+            network, prompts[number], prefix_allowed_tokens_fn=alternating(prompts[number], length)
+        )
     # Two stop strings in one burst, of which the later is listed first.
     stopped, first, second = next(
         (number, *places[:2])
-        for number, (ids, _) in enumerate(right[3:], 3)
+        for number, (ids, _) in enumerate(right[3:18], 3)
         if len(places := [at for at in range(2, 9) if decode(ids[at]).isalnum() and ids[at] not in ids[:at]])
         > 1
     )
@@ -59,8 +77,8 @@ def test_answers_in_bursts_are_those_of_transformers(tmp_path):
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     ran = json.loads(printed.splitlines()[-1])
 
-    assert 0 < ran["bursts"] < LENGTH / 2
-    lengths = {2: 5, stopped: first + 1}
+    assert ran["steps"] < LENGTH - 2
+    lengths = {2: 5, 18: 5, 19: 13, stopped: first + 1}
     expected = [ids[: lengths.get(number)] for number, (ids, _) in enumerate(right)]
     assert [answer["ids"] for answer in ran["answers"]] == expected
     assert ran["answers"][stopped]["stop"] == stops[1]

@@ -117,7 +117,7 @@ def test_mixed_work_in_a_small_cache_is_preempted_and_still_right(start, seed):
     assert_cache_is_right(engine, {name: given for name, (given, _) in work.items()})
 
 
-def test_a_request_with_a_grammar_takes_one_step_a_pass_while_the_others_take_several(start):
+def test_a_request_that_cannot_ride_takes_one_step_a_pass_while_the_others_take_several(start):
     engine = start()
     engine.add("it", prompt(0), grammar=True, max_tokens=10)
     crowd(engine)

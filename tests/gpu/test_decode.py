@@ -5,6 +5,7 @@ The model has an 8B model's width and random weights, whose answers hang on ever
 
 import json
 import random
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -162,10 +163,15 @@ def test_seeds_stops_and_grammars_mean_what_they_do_in_stock_vllm(engines):
         (prompt, common | {"seed": number} | endings[number % 3])
         for number, prompt in enumerate(prompts(2, 500, 0, 20))
     ]
-    grammar = ([5, 6, 7], {"structured_outputs": {"regex": "(ab){12}"}, "max_tokens": 40})
+    patterns = [f"([a-z][0-9]){{{pairs}}}" for pairs in range(1, 31)]
+    grammars = [
+        ([5, 6, 7], {"structured_outputs": {"regex": pattern}, "max_tokens": 80}) for pattern in patterns
+    ]
     with making_use_of(fast, "bursts", "sharing"):
-        constrained, *ours = answers(fast, [grammar, *requests])
-    assert constrained.text == 12 * "ab"
+        both = answers(fast, requests + grammars)
+    ours, constrained = both[: len(requests)], both[len(requests) :]
+    for answer, pattern in zip(constrained, patterns, strict=True):
+        assert re.fullmatch(pattern, answer.text) and answer.finish_reason == "stop"
     for answer, (_, params) in zip(ours, requests, strict=True):
         stops = {1000} if "stop_token_ids" in params else {1001, 1002} if "stop" in params else set()
         assert stops.isdisjoint(answer.token_ids[:-1])

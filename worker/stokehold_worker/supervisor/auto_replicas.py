@@ -13,7 +13,7 @@ from stokehold_worker.supervisor.host import Host
 from stokehold_worker.supervisor.model_size import ModelSize, estimate
 
 _GIB = 2**30
-_ENGINES_BELOW_PARAMETERS = {0.3e9: 8, 0.8e9: 4, 2e9: 2}  # more than these would only wait for the GPU
+_ENGINES_BELOW_PARAMETERS = {0.3e9: 4, 0.8e9: 3, 2e9: 2}  # more than these would only wait for the GPU
 
 _CORES_EACH = 2  # a worker's process and its engine's
 _CORES_KEPT = 2  # for Redis and the clients

@@ -1,6 +1,6 @@
 """Decoding faster inside vLLM's own runner, in two ways.
 
-bursts: several steps for each pass of the scheduler    scheduler, pace ──▶ bursts ──▶ stop_strings
+bursts: several steps for each pass of the scheduler    scheduler, pace ──▶ bursts, grammars ──▶ stop_strings
 sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ merge
 """
 

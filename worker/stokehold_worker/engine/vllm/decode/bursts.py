@@ -1,8 +1,10 @@
 """vLLM's model runner, which also takes the later steps of a burst."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
+import xgrammar
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
@@ -11,6 +13,7 @@ from vllm.v1.worker.gpu.input_batch import prepare_pos_seq_lens
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from stokehold_worker.engine.vllm.decode.grammars import Grammars
 from stokehold_worker.engine.vllm.decode.scheduler import Burst
 
 
@@ -26,16 +29,24 @@ class BurstRunner(GPUModelRunner):
 
     @torch.inference_mode()
     def sample_tokens(self, grammar: Any) -> Any:
-        """vLLM has run the model for a burst's first step. The rest follow with no wait for the GPU."""
+        """vLLM has run the model for a burst's first step. Only a grammar makes the rest wait for the GPU."""
         burst, state = self._burst, self.execute_model_state
         if burst is None or state is None:
             return super().sample_tokens(grammar)
         self.execute_model_state = None
         batch = state.input_batch
-        samples = [self._sample(state.hidden_states, batch)]
+        grammars = Grammars(burst.matchers, batch.req_ids, self._bitmask) if burst.matchers else None
+        samples = [self._sample(state.hidden_states, batch, grammars)]
         for _ in range(burst.steps - 1):
-            self._advance(batch, samples[-1].sampled_token_ids)
-            samples.append(self._sample(self._forward(batch, state.slot_mappings_by_layer), batch))
+            tokens = samples[-1].sampled_token_ids[:, 0]
+            copying = grammars and (tokens.to("cpu", non_blocking=True), self._mark_time())
+            self._advance(batch, tokens)
+            hidden_states = self._forward(batch, state.slot_mappings_by_layer)
+            if grammars and copying:
+                on_host, copied = copying
+                copied.synchronize()
+                grammars.accept(on_host.tolist())
+            samples.append(self._sample(hidden_states, batch, grammars))
         self.bursts += 1
 
         places = {name: place for place, name in enumerate(batch.req_ids)}
@@ -43,8 +54,12 @@ class BurstRunner(GPUModelRunner):
         span, streams = (self._began, self._mark_time()), (self.main_stream, self.output_copy_stream)
         return _TimedOutput(burst, span, output, joined, joined.num_sampled, *streams)
 
-    def _sample(self, hidden_states: Any, batch: Any) -> Any:
-        sample, sampled, rejected = self.sample(hidden_states, batch, None)
+    @cached_property
+    def _bitmask(self) -> Any:
+        return xgrammar.allocate_token_bitmask(self.max_num_reqs, self.vocab_size)
+
+    def _sample(self, hidden_states: Any, batch: Any, grammars: Grammars | None) -> Any:
+        sample, sampled, rejected = self.sample(hidden_states, batch, grammars and grammars.masks())
         self.postprocess_sampled(
             batch.idx_mapping, sample.sampled_token_ids, sampled, rejected, batch.query_start_loc
         )
@@ -53,7 +68,7 @@ class BurstRunner(GPUModelRunner):
     def _advance(self, batch: Any, tokens: Any) -> None:
         """Makes the batch that of the next step, which has the same requests, each one token further."""
         buffers, computed = self.input_buffers, self.req_states.num_computed_tokens.gpu
-        batch.input_ids[: batch.num_reqs] = tokens[:, 0]
+        batch.input_ids[: batch.num_reqs] = tokens
         prepare_pos_seq_lens(
             batch.idx_mapping, batch.query_start_loc, computed, buffers.positions, buffers.seq_lens
         )

@@ -6,7 +6,7 @@ a stop are dropped, and never enter the prefix cache.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind
@@ -14,6 +14,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
+from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_worker.engine.vllm.decode.coverage import why_no_bursts
@@ -23,6 +24,7 @@ from stokehold_worker.engine.vllm.decode.pace import FEWEST_RIDERS, Pace
 @dataclass
 class Burst(SchedulerOutput):
     steps: int = 1
+    matchers: dict[str, Any] = field(default_factory=dict)  # xgrammar's, of the riders that have a grammar
     gpu_seconds: float = 0  # the runner fills this in, as it shares the scheduler's process
 
 
@@ -82,16 +84,24 @@ class BurstScheduler(AsyncScheduler):
             request.num_computed_tokens += steps
             request.num_in_flight_tokens += steps
             request.num_output_placeholders += steps
+            if request.use_structured_output:
+                burst.matchers[request.request_id] = request.structured_output_request.grammar.matcher
+        burst.pending_structured_output_tokens = bool(burst.matchers)  # they have yet to see the last token
         return burst
 
     def _can_ride(self, request: Any, steps: int) -> bool:
         return (
             request.status == RequestStatus.RUNNING
             and not request.is_prefill_chunk
-            and not request.use_structured_output  # its grammar must see each token before the next
+            and (not request.use_structured_output or self._grammar_can_ride(request))
             and request.num_computed_tokens + steps < self.max_model_len
             and _tokens_left(request) > 0
         )
+
+    def _grammar_can_ride(self, request: Any) -> bool:
+        """Not while the model reasons: only the scheduler can tell where the grammar takes over."""
+        is_in_force = self.structured_output_manager.should_fill_bitmask(request)
+        return bool(is_in_force and isinstance(request.structured_output_request.grammar, XgrammarGrammar))
 
     def _holds_up_an_urgent_request(self, riders: list[Any]) -> bool:
         if not self.waiting:
