@@ -53,7 +53,7 @@ def match(wanted: KeyFile, stored: KeyFile, unchanged_files: list[str], folder: 
     unchanged = pa.table({"source": pa.array(unchanged_files, pa.string())})
     tables = {"wanted": wanted, "stored": stored, "unchanged": unchanged}
     batches = sorted_keys(query, tables, folder, "cannot match the rows of the update")
-    integer = np.int32 if stored.rows < 2**31 else np.int64
+    integer: Any = np.int32 if stored.rows < 2**31 else np.int64
     found, answers = np.empty(wanted.rows, integer), np.empty(stored.rows + 1, integer)
     count_answers, count_wanted, count_old = _CountInGroup(), _CountInGroup(), _CountInGroup()
     last_hash, answers_seen, removed = None, 0, 0

@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 import numpy as np
@@ -237,7 +239,7 @@ class UpdatedOutput(Output):
 
 
 def _any_of(choices: list[Choice], table: pa.Table) -> NDArray[np.bool_]:
-    return np.any([~every_row(table), *(choice(table) for choice in choices)], axis=0)
+    return reduce(or_, (choose(table) for choose in choices), np.zeros(len(table), bool))
 
 
 def _joined(rows: pa.RecordBatch, answers: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -58,7 +58,7 @@ class Origin(BaseModel):
 
     @property
     def can_update(self) -> bool:
-        return self.settings["task"] != "batch lines"
+        return self.settings.get("task") != "batch lines"
 
     def difference(self, new: "Origin") -> str | None:
         for name in ("task", *sorted(self.settings.keys() | new.settings.keys())):  # others follow from it
