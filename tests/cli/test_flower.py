@@ -244,3 +244,10 @@ def test_a_cancelled_consumer_is_paused_on_every_surface_even_after_an_outage(
 def test_each_edit_of_flowers_templates_still_finds_its_place(name):
     source = Path(settings["template_path"], name).read_text()
     assert [pattern for pattern in TEMPLATE_EDITS[name] if len(re.findall(pattern, source, re.S)) != 1] == []
+
+
+def test_a_bulk_task_whose_rows_all_fail_is_a_failure(flower, supervise, client, tmp_path):
+    url = flower()
+    supervise(m=fake_model({"fail_on": "boom"}))
+    client.run(["boom", "boom", "boom", "a"], tmp_path / "out", model="m", task="generate", batch_size=2)
+    eventually(lambda: sorted(states(url).values()) == ["FAILURE", "SUCCESS"])

@@ -99,6 +99,15 @@ def test_status_counts_failed_rows_and_gives_a_runs_cause(
     assert "Redis is near its memory limit" in shown
 
 
+def test_a_runs_cause_quotes_no_answer(stokehold, supervise, client, tmp_path):
+    supervise(m=fake_model())
+    schema = {"type": "object", "properties": {"team": {"enum": ["bugs"]}}}
+    summary = client.run(['{"team":"private"}'], tmp_path / "out", model="m", task="generate", schema=schema)
+    assert "private" in summary.first_error
+    [run] = stokehold("status", "--json").json()["runs"]
+    assert run["cause"] == "the answer does not fit the schema"
+
+
 def test_status_says_why_a_model_runs_on_its_own_library(stokehold, register, redis_server):
     register(m=fake_model())
     engine = EngineInfo(slots=1, backend_reason="vLLM has no code for it")

@@ -17,7 +17,7 @@ from stokehold_cli.main import app
 from stokehold_core.services.metrics import fleet_metrics
 from stokehold_core.settings.fleet import load_fleet
 from stokehold_core.store import Store
-from tests.support import PATIENCE, fake_model
+from tests.support import fake_model
 from tests.tools import tool
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -115,7 +115,7 @@ def test_every_query_parses_and_names_only_metrics_and_labels_that_are_exported(
 
     supervise(m=fake_model())
     with Client(redis_server.url) as client:
-        client.generate("m", "a").result(PATIENCE)
+        client.run(["a", ""], tmp_path / "out", model="m", task="embed")
     text = blocking(scrape)
     promtool("check", "metrics", input=text)
     exported = {
