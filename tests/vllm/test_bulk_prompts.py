@@ -67,16 +67,9 @@ def test_a_long_row_is_cut_and_its_system_message_is_not(run):
 
 
 def test_a_row_is_cut_short_if_only_a_later_sample_is(run):
-    rows = [{"text": "Yes or no?", "sampling_params": {"seed": seed}} for seed in range(6)]
-    # Each sample is one token, which ends it if it is "A".
-    toss = {
-        "allowed_token_ids": [49, 50],
-        "stop_token_ids": [49],
-        "temperature": 2,
-        "top_p": 1,
-        "max_tokens": 1,
-    }
-    rows, _ = run(rows, n=3, **toss)
+    # Each sample is one token, "A" or "B", and only "A" ends it.
+    toss = {"allowed_token_ids": [49, 50], "stop_token_ids": [49], "max_tokens": 1, "temperature": 2}
+    rows = [run(["Yes or no?"], n=3, seed=seed, **toss)[0][0] for seed in range(6)]
     reasons = [[choice["finish_reason"] for choice in json.loads(row["choices"])] for row in rows]
     assert any(first == "stop" and "length" in later for first, *later in reasons)
     assert [row["finish_reason"] for row in rows] == ["length" if "length" in r else "stop" for r in reasons]
