@@ -65,6 +65,17 @@ def test_an_image_changes_the_answer_and_reads_the_same_from_every_listed_place(
     assert sees(vision, {"image_url": f"{site.url}/red.png"}) == red
 
 
+def test_labels_see_an_image_which_a_cut_conversation_keeps(vision, site):
+    def choose(colour, text, **params):
+        parts = [image(data_url(site.listed / f"{colour}.png")), {"type": "text", "text": text}]
+        return vision.generate([{"role": "user", "content": parts}], labels=["ab", "ac"], **params)
+
+    red = choose("red", "abc")
+    assert choose("blue", "abc").coverage != pytest.approx(red.coverage, rel=1e-4, abs=0)
+    cut = choose("red", "x" * 1000 + "abc", truncate_prompt_tokens=red.usage.prompt_tokens)
+    assert cut.coverage == pytest.approx(red.coverage, rel=1e-4, abs=0)
+
+
 def test_a_uuid_cannot_stand_for_another_requests_image(vision, site):
     red, blue = (image(f"{site.url}/{colour}.png") | {"uuid": "same"} for colour in ("red", "blue"))
     assert sees(vision, red) != pytest.approx(sees(vision, blue), abs=1e-5)

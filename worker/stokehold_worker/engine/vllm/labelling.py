@@ -52,7 +52,7 @@ class Labeller:
     ) -> Generation:
         if self.serving.tokens.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer, so it takes no labels")
-        if self.serving.llm.model_config.logprobs_mode.endswith("logits"):
+        if not self.serving.llm.model_config.logprobs_mode.endswith("logprobs"):
             raise InvalidRequest("labels need probabilities, and this model's logprobs_mode gives logits")
         call = _LabelCall(self, request.params, context)
         with call.refusals():
