@@ -8,7 +8,7 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_worker.supervisor import supervise
 from tests.supervisor.probed import Probed
 from tests.supervisor.processes import running
-from tests.support import eventually, fake_model
+from tests.support import PATIENCE, eventually, fake_model
 
 
 @pytest.fixture
@@ -52,6 +52,15 @@ def test_metrics_hold_the_fleets_and_each_workers_own(probed):
     assert len(names) == len(set(names))
     [waiting] = [family for family in families if family.name == "stokehold_tasks_waiting"]
     assert {sample.labels["model"] for sample in waiting.samples} == {"chat", "elsewhere"}
+
+
+def test_metrics_name_no_tenant_since_they_ask_for_no_key(probed, client):
+    supervisor = probed(fake_model())
+    eventually(lambda: "ready" in supervisor.passing())
+    client.generate("chat", "hi", tenant="acme").result(PATIENCE)
+    text = supervisor.http.get("/metrics").text
+    assert 'stokehold_tasks_total{model="chat",state="succeeded"} 1' in text
+    assert "acme" not in text
 
 
 def test_a_wrong_model_or_a_taken_port_is_refused_before_anything_starts(redis_server, monkeypatch):

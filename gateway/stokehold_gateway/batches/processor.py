@@ -180,10 +180,8 @@ class BatchRun:
             await self._drop_answers()
         self._owners = self._fields["owners"] = owners
         await self._renew()
-        source, results = (
-            self._storage.url(self._batch.input_file_id),
-            self._storage.results_url(self._batch.id),
-        )
+        source = self._storage.url(self._batch.input_file_id)
+        results = self._storage.results_url(self._batch.id)
         options = RunOptions(format="jsonl", tenant=self._batch.tenant, stop_after_failures=0)
         while True:
             try:
@@ -200,9 +198,8 @@ class BatchRun:
     async def _revision_after_roll(self, model: str) -> str | None:
         """None if the batch stops first, or if no worker has loaded the model."""
         while not self._stop.is_set():
-            workers = [
-                worker for status in await self._session.store.survey(model) for worker in status.workers
-            ]
+            statuses = await self._session.store.survey(model)
+            workers = [worker for status in statuses for worker in status.workers]
             revisions = {w.engine.revision for w in workers if w.engine and w.state in _ANSWERING}
             if len(revisions) <= 1:
                 return next(iter(revisions), None)

@@ -47,7 +47,7 @@ class Probes:
 
     async def _metrics(self) -> bytes:
         children = {replica.name: replica.warm for replica in self._replicas if replica.warm}
-        fleet = asyncio.create_task(fleet_metrics(self._context.store))
+        fleet = asyncio.create_task(fleet_metrics(self._context.store, with_tenants=False))  # no key is asked
         texts = await asyncio.gather(*(child.metrics() for child in children.values()))
         engines = await asyncio.to_thread(_by_worker, dict(zip(children, texts, strict=True)))
         return await fleet + engines

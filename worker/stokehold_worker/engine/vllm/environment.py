@@ -51,7 +51,9 @@ def before_import(model: ModelSettings, source: Source) -> None:
 
 def _spans_machines(engine: Mapping[str, Any]) -> bool:
     backends = {engine.get("distributed_executor_backend"), engine.get("data_parallel_backend")}
-    return bool(backends - {None, "mp", "uni"}) or any(name in engine for name in _FOR_OTHER_MACHINES)
+    return bool(backends & {"ray", "external_launcher"}) or any(
+        name in engine for name in _FOR_OTHER_MACHINES
+    )
 
 
 def on_cpu() -> None:

@@ -3,4 +3,3 @@
 TESTED = ((0, 26), (0, 32))  # the real-engine tests have passed on these, and pip installs no other
 TESTED_NAMES = " or ".join(f"{major}.{minor}" for major, minor in TESTED)
 OLDEST = TESTED[0]
-NEWEST_CHECKED = (0, 36)  # its source has every name that the adapter uses
