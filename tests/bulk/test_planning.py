@@ -22,7 +22,7 @@ from tests.bulk.command import command
 from tests.bulk.files import column, jsonl, parquet, records
 from tests.support import PATIENCE, eventually
 
-GENERATE = {"model": "m", "task": "generate"}
+GENERATE = {"model": "m", "task": "generate", "chat": False}
 PREAMBLE = "x" * 1000
 
 
@@ -224,7 +224,9 @@ def test_a_kill_while_rows_wait_on_disk_leaves_nothing_behind_and_loses_no_row(f
     source = parquet(
         tmp_path / "a.parquet", prompt=prompts, notes=[f"{n:20000}" for n in range(len(prompts))]
     )
-    with command(fleet.url, source, "-o", output, "--task", "generate", "--keep", "notes") as process:
+    with command(
+        fleet.url, source, "-o", output, "--no-chat", "--task", "generate", "--keep", "notes"
+    ) as process:
         eventually(lambda: scratch_folders(tmp_path) and output.exists() and output.stat().st_size > 50_000)
         process.kill()
         process.wait()

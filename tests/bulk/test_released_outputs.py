@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import fsspec
 import polars
 import pyarrow.parquet as pq
 import pytest
@@ -134,6 +135,24 @@ def test_rows_that_are_now_read_or_answered_otherwise_are_refused_and_an_update_
     assert run(name, update=True).resumed == carried
     assert records(output) == afresh(fleet, output)
     assert run(name).resumed == len(records(output))
+
+
+def test_an_update_that_a_release_left_half_done_keeps_its_answers(fleet, begun_by, tmp_path):
+    calls = fleet.engine_calls()
+    assert (begun_by(LATER)("half-updated", update=True).resumed, fleet.engine_calls()) == (5, calls)
+    assert records(tmp_path / "half-updated") == afresh(fleet, tmp_path / "half-updated")
+
+
+def test_a_folder_on_s3_resumes_and_then_holds_only_the_table(fleet, begun_by, s3, tmp_path):
+    begun_by(LATER)
+    store, (source, options) = fsspec.filesystem("s3"), RUNS["vectors"]
+    store.put(str(tmp_path / "vectors"), f"{s3}/vectors", recursive=True)
+    assert [fleet.client.run(tmp_path / source, f"{s3}/vectors", **options).resumed for _ in "12"] == [2, 5]
+    assert {path.rpartition("/")[2].partition(".")[2] for path in store.find(f"{s3}/vectors/")} == {
+        "",
+        "train.parquet",
+    }
+    assert not store.find(f"{s3}/vectors/_run/")
 
 
 def test_a_model_that_had_no_revision_may_have_been_another(begun_by, tmp_path):

@@ -111,7 +111,7 @@ def test_a_row_is_known_by_what_is_sent_and_kept_columns_follow_the_input(update
 
 
 def test_a_rows_hash_is_the_one_that_stored_outputs_hold(update, tmp_path):
-    update([{"text": "é"}, {"text": "é", "sampling_params": {"seed": 1}}], tmp_path / "out")
+    update([{"text": "é"}, {"text": "é", "sampling_params": {"seed": 1}}], tmp_path / "out", chat=False)
     contents = ['"é"\n', '"é"\n{"seed":1}']
     assert column(tmp_path / "out", "_row_hash") == [xxhash.xxh3_128_hexdigest(c.encode()) for c in contents]
 

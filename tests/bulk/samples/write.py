@@ -43,6 +43,7 @@ OF_THE_LATER = {
     "nested": ("objects.jsonl", GENERATE | {"schema": NESTED}),
     "classes": ("docs.parquet", {"model": "m", "task": "pool"}),
     "shown.jsonl": ("sheet.xlsx", EMBED | {"template": "{text} {sum}"}),
+    "half-updated": ("docs.parquet", EMBED),
     "cells": ("sheet.xlsx", EMBED),
     "plain-page": ("plain.html", CHUNKS),
     "struck-page": ("struck.html", CHUNKS),
@@ -56,6 +57,15 @@ BEGIN = """
     with Client(sys.argv[1]) as client:
         for output, (source, options) in json.loads(sys.argv[2]).items():
             assert client.run(source, output, **{"limit": 2} | options).ok, output
+"""
+STOP_AN_UPDATE = """
+    import contextlib, sys
+    from stokehold import Client
+    from stokehold.bulk.write.staging import Staging
+
+    Staging.commit = lambda *_: 1 / 0
+    with Client(sys.argv[1]) as client, contextlib.suppress(ZeroDivisionError):
+        client.run("docs.parquet", "half-updated", model="m", task="embed", keep="id", update=True)
 """
 
 
@@ -86,6 +96,8 @@ def main(commit):
         write_inputs(Path(folder))
         with EmbeddedRedis(release.tree) as redis, workers_of(release, redis.url, fleet, release.tree):
             release.script(BEGIN, redis.url, json.dumps(runs), cwd=folder)
+            if "half-updated" in runs:
+                release.script(STOP_AN_UPDATE, redis.url, cwd=folder)
         shutil.make_archive(str(Path(__file__).with_name(commit)), "zip", folder)
 
 
