@@ -186,9 +186,7 @@ async def test_a_classifier(model, path, takes_pairs):
     async with running(model, path) as engine:
         for ours, theirs in cases:
             found = (await pool(engine, ours, task="classify")).data
-            # A cross-encoder declares that it ends in logits.
-            activation = {"function_to_apply": "none"} if model.startswith("cross-encoder") else {}
-            for item, ranked in zip(found, library(theirs, top_k=None, **activation), strict=True):
+            for item, ranked in zip(found, library(theirs, top_k=None), strict=True):
                 assert item["label"] == ranked[0]["label"]
                 assert_same_scores(sorted(item["probs"], reverse=True), [one["score"] for one in ranked])
 

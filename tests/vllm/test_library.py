@@ -45,13 +45,23 @@ async def test_a_prompt_can_be_left_out_of_the_pooling(tmp_path):
         await assert_searches_as(SentenceTransformer(folder), engine)
 
 
-async def test_a_static_embedding_and_a_router_that_gives_it_the_queries(tmp_path):
+async def test_embedders_that_do_not_begin_with_a_transformer(tmp_path):
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Router, StaticEmbedding
+    from sentence_transformers.sentence_transformer.modules import (
+        Pooling,
+        Router,
+        StaticEmbedding,
+        WordEmbeddings,
+    )
+    from sentence_transformers.sentence_transformer.modules.tokenizer import WhitespaceTokenizer
 
     mini = SentenceTransformer(MINI)
     static = StaticEmbedding(mini.tokenizer, embedding_dim=384)
+    words = sorted({"a", *" ".join(TEXTS).split()})
+    vectors = np.random.default_rng(0).normal(size=(len(words), 8)).astype(np.float32)
+    glove = WordEmbeddings(WhitespaceTokenizer(words, stop_words=[]), vectors)
     models = {
+        "WordEmbeddings": SentenceTransformer(modules=[glove, Pooling(8)]),
         "StaticEmbedding": SentenceTransformer(modules=[static]),
         "Router": SentenceTransformer(
             modules=[Router.for_query_document([static], [mini[0], mini[1]]), mini[2]]

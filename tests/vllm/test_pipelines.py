@@ -22,7 +22,9 @@ def read(tmp_path):
     def read(config=BERT, package=OLD, settings=None, engine=None, **modules):
         files = {"config.json": config, "config_sentence_transformers.json": settings or {}}
         if modules:
-            files["sentence_bert_config.json"] = modules.pop("Transformer", {"max_seq_length": 9})
+            files["sentence_bert_config.json"] = modules.pop(
+                "Transformer", {"max_seq_length": 9, "do_lower_case": False}
+            )
             files |= {f"{name}/config.json": own for name, own in modules.items()}
             paths = {"Transformer": ""} | {name: name for name in modules}
             files["modules.json"] = [{"type": package + name, "path": path} for name, path in paths.items()]
@@ -63,6 +65,8 @@ def test_a_model_that_vllm_alone_ran_rightly_stays_there_under_its_revision(read
     [
         {"package": NEW, "Pooling": {"pooling_mode": "mean"}, "Normalize": {}},
         {"package": NEW, "Pooling": {"pooling_mode": "cls"}},
+        {"Pooling": {"pooling_mode": "mean"}},
+        {"Pooling": MEAN, "Transformer": {"max_seq_length": 9}},
         {"Pooling": {"pooling_mode_max_tokens": True}},
         {"Pooling": MEAN | {"pooling_mode_cls_token": True}},
         {"Pooling": {"pooling_mode_mean_sqrt_len_tokens": True}},

@@ -1,6 +1,5 @@
 """A model as its library loads, tokenises and runs it. Only the padding of a batch is ours."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +18,12 @@ from stokehold_worker.engine.pooling.pooler import Array
 
 Tokens = NDArray[np.int64]  # of one input: a row for each of a form's `per_token` features
 
+EXAMPLE = "Bees make honey."
 _OUTPUTS = {"embed": "sentence_embedding", "token_embed": "token_embeddings"}
 
 # The library would open a text that looks like the URL or path of a picture or recording. Here it stays text.
-modality.is_image_url_or_path = modality.is_video_url_or_path = modality.is_audio_url_or_path = lambda _: (
-    False
-)
+for _medium in ("image", "video", "audio"):
+    setattr(modality, f"is_{_medium}_url_or_path", lambda text: False)
 transformers.logging.disable_progress_bar()
 
 
@@ -35,6 +34,10 @@ class Form(NamedTuple):
     are_pairs: bool = False
     prompt: str = ""
     role: str | None = None
+
+    @property
+    def route(self) -> dict[str, str]:
+        return {"task": self.role} if self.role else {}
 
 
 class Network:
@@ -55,10 +58,7 @@ class Network:
         self.tokenizer = self.model.tokenizer
         if isinstance(self.tokenizer, Tokenizer):  # of a static embedding
             self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=self.tokenizer)
-        tokenizers = (getattr(module, "tokenizer", None) for module in self.model.modules())
-        self._tokenizers: list[Any] = [
-            tokenizer for tokenizer in tokenizers if hasattr(tokenizer, "truncation_side")
-        ]
+        self._tokenizers: list[Any] = [getattr(module, "tokenizer", None) for module in self.model.modules()]
         tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         self._vocabulary = getattr(self.config, "vocab_size", None) or max(
             module.num_embeddings for module in self.model.modules() if isinstance(module, tables)
@@ -67,13 +67,12 @@ class Network:
         self._examples: dict[Form, dict[str, Any]] = {}
 
     def preprocess(self, form: Form, inputs: list[Any], **processing: Any) -> dict[str, Any]:
-        role = {"task": form.role} if form.role else {}
-        return dict(self.model.preprocess(inputs, prompt=form.prompt, processing_kwargs=processing, **role))
+        return dict(self.model.preprocess(inputs, form.prompt, processing_kwargs=processing, **form.route))
 
     def per_token(self, form: Form) -> list[str]:
         """The features that have a value for each token, ids first. The others are the same in any batch."""
         if form not in self._examples:
-            self._examples[form] = self.preprocess(form, [("a", "a") if form.are_pairs else "a"])
+            self._examples[form] = self.preprocess(form, [(EXAMPLE, EXAMPLE) if form.are_pairs else EXAMPLE])
         example = self._examples[form]
         shapes = {name: getattr(value, "shape", None) for name, value in example.items() if name != "offsets"}
         return ["input_ids", *(n for n in shapes if n != "input_ids" and shapes[n] == shapes["input_ids"])]
@@ -81,24 +80,20 @@ class Network:
     def tokenize(self, form: Form, inputs: list[Any], **options: Any) -> list[Tokens]:
         """`options` are the tokenizer's. With none, a text is cut as the library cuts it."""
         names = self.per_token(form)
-        features = self.preprocess(
-            form, inputs, text={"padding": False} | options, common={"return_tensors": None}
-        )
+        unpadded = {"text": {"padding": False} | options, "common": {"return_tensors": None}}
+        features = self.preprocess(form, inputs, **unpadded)
         if "offsets" in features:  # a static embedding's ids lie end to end
-            return [
-                ids[None] for ids in np.split(features["input_ids"].numpy(), features["offsets"][1:].tolist())
-            ]
+            return np.split(features["input_ids"][None].numpy(), features["offsets"][1:].tolist(), axis=1)
         rows = [np.array(row, np.int64) for row in zip(*(features[name] for name in names), strict=True)]
-        if torch.is_tensor(features.get("attention_mask")):  # a module that pads all the same
-            return [
-                row[:, mask == 1] for row, mask in zip(rows, features["attention_mask"].numpy(), strict=True)
-            ]
+        if torch.is_tensor(masks := features.get("attention_mask")):  # word embeddings pad all the same
+            return [row[:, mask == 1] for row, mask in zip(rows, masks.numpy(), strict=True)]
         return rows
 
     def cut_at(self, side: str) -> None:
         """For the calls of `tokenize` that follow. A router has a tokenizer for each route."""
         for tokenizer in self._tokenizers:
-            tokenizer.truncation_side = side
+            if hasattr(tokenizer, "truncation_side"):
+                tokenizer.truncation_side = side
 
     def check_ids(self, ids: Any, where: str) -> None:
         """An index out of range on the GPU would end the engine."""
@@ -132,15 +127,15 @@ class Network:
     def forward(self, form: Form, arrays: dict[str, Any]) -> Array:
         features = self._examples[form] | {name: torch.as_tensor(array) for name, array in arrays.items()}
         try:
-            role = {"task": form.role} if form.role else {}
-            outputs = self.model(batch_to_device(features, self.device), **role)[
-                _OUTPUTS.get(form.task, "scores")
-            ]
-            outputs = outputs[:, : self._width] if form.task == "embed" else outputs
-            return np.asarray(outputs.reshape(len(outputs), *outputs.shape[1:] or [1]).float().cpu())
+            found = self.model(batch_to_device(features, self.device), **form.route)
+            outputs = np.asarray(found[_OUTPUTS.get(form.task, "scores")].float().cpu())
         except Exception:
             self._check_device()
             raise
+        # A language model's scores come with no axis for labels.
+        return (
+            outputs if form.task.startswith("token_") else outputs.reshape(len(outputs), -1)[:, : self._width]
+        )
 
     def _check_device(self) -> None:
         try:
@@ -165,8 +160,8 @@ class _Classifier(torch.nn.Module):  # type: ignore[misc]
             self.tokenizer.model_max_length = min(self.tokenizer.model_max_length, positions)
 
     def preprocess(self, inputs: list[Any], prompt: str, processing_kwargs: dict[str, Any]) -> Any:
-        tokenize = partial(self.tokenizer, inputs, truncation=True, return_tensors="pt")
-        return tokenize(**processing_kwargs.get("text", {}), **processing_kwargs.get("common", {}))
+        options = {"truncation": True, "return_tensors": "pt"} | processing_kwargs.get("common", {})
+        return self.tokenizer(inputs, **options | processing_kwargs.get("text", {}))
 
     def forward(self, features: dict[str, Any]) -> dict[str, Any]:
         return {"scores": self.transformers_model(**features).logits}

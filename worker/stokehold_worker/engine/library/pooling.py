@@ -12,7 +12,7 @@ import torch
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_worker.engine.interface import Pooling
 from stokehold_worker.engine.library.batcher import Batcher
-from stokehold_worker.engine.library.network import Form, Network, Tokens
+from stokehold_worker.engine.library.network import EXAMPLE, Form, Network, Tokens
 from stokehold_worker.engine.pooling.pipeline import Pipeline
 from stokehold_worker.engine.pooling.pooler import Array, Pooler, Work
 from stokehold_worker.engine.pooling.spans import LONGEST_TEXT
@@ -33,32 +33,28 @@ class LibraryPooler(Pooler):
         self.chunks_done = 0
         self.own_task = str(pipeline.task)
         self.tasks = [self.own_task]
-        outputs = self._check_padding()
-        self.width = outputs.shape[-1]
+        self.width: int = self._check_padding().shape[-1]
         if self.own_task == "embed" and any(module.name == "Pooling" for module in pipeline.modules):
             self.tasks += ["token_embed"]
         if self.own_task == "embed" or (self.own_task, self.width) == ("classify", 1):
             self.tasks += ["score", "rerank"]
         # Wherever the model's files state a limit, it shows in what the library keeps of a long text.
-        self._limits = {
-            role: min(
-                network.tokenize(Form("", role=role), ["a " * _MOST_TOKENS])[0].shape[1], most or _MOST_TOKENS
-            )
-            for role in ((None, "query", "document") if self.own_task == "embed" else (None,))
-        }
+        self._limits: dict[str | None, int] = {}
+        for role in (None, "query", "document") if self.own_task == "embed" else (None,):
+            [kept] = network.tokenize(Form(self.own_task, role=role), ["a " * _MOST_TOKENS])
+            self._limits[role] = min(kept.shape[1], most or _MOST_TOKENS)
         self.limit = self._limits[None]
         self._thread = ThreadPoolExecutor(1, "tokenise")  # a tokenizer holds the options of its last call
         self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def _check_padding(self) -> Array:
-        """Compares a batch of ours with what the library makes of each text alone. Returns one output."""
+        """Compares a batch of ours with what the library makes of a text alone. Returns that output."""
         network, form = self._network, Form(self.own_task)
-        texts = ["Bees make honey.", "The stokers kept the boilers fed, day and night."]
-        tokens = network.tokenize(form, texts)
-        alone = [network.forward(form, _tensors(network.preprocess(form, [text])))[0] for text in texts]
+        tokens = network.tokenize(form, [EXAMPLE, "The stokers kept the boilers fed, day and night."])
+        [alone] = network.forward(form, {})  # of the form's example
         is_unpadded = self.own_task == "classify" and getattr(network.config, "pad_token_id", 0) is None
         together = network.run(form, tokens[:1] if is_unpadded else tokens)[0]
-        if not np.linalg.norm(together - alone[0]) <= 0.05 * max(np.linalg.norm(alone[0]), 1):
+        if not np.linalg.norm(together - alone) <= 0.05 * max(np.linalg.norm(alone), 1):
             raise ValueError("its answer to a text changes in a batch")
         return together
 
@@ -79,9 +75,8 @@ class LibraryPooler(Pooler):
         for first in range(0, len(work.texts), _CHUNK_INPUTS):
             fitted |= await self.on_tokenizers_thread(priority, self._fit, work, form, first, found)
         rows = [np.zeros(0 if work.task.startswith("token_") else self.width, np.float32)] * len(work.texts)
-        for index, output in zip(
-            fitted, await self._batcher.run(form, [*fitted.values()], priority), strict=True
-        ):
+        batched = await self._batcher.run(form, [*fitted.values()], priority)
+        for index, output in zip(fitted, batched, strict=True):
             if isinstance(output, Exception):
                 found.errors[index] = f"the model cannot run it: {output!r:.500}"
             else:
@@ -124,10 +119,9 @@ class LibraryPooler(Pooler):
             texts[index] = tuple(sides) if work.queries else sides[0]
 
         def tokenize(indexes: list[int], **cut: Any) -> None:
-            tokens = (
-                self._network.tokenize(form, [texts[i] for i in indexes], **options, **cut) if indexes else []
-            )
-            fitted.update(zip(indexes, tokens, strict=True))
+            if indexes:
+                tokens = self._network.tokenize(form, [texts[index] for index in indexes], **options, **cut)
+                fitted.update(zip(indexes, tokens, strict=True))
 
         tokenize([*texts], truncation=True, max_length=2**31)  # with no length, it logs a false alarm
         long = [index for index, tokens in fitted.items() if keep and tokens.shape[1] > keep]
@@ -153,7 +147,3 @@ class LibraryPooler(Pooler):
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _tensors(features: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in features.items() if torch.is_tensor(value)}

@@ -130,7 +130,9 @@ def was_misread(pipeline: Pipeline, model: ModelSettings) -> bool:
     if any(map(prompts.for_use, ROLES)) or not (pipeline.similarity == "cosine" or is_dot_of_units):
         return True
     if all(module.type.startswith(_OLD_PACKAGE) for module in pipeline.modules):
-        return False
+        # It reads a length limit only beside `do_lower_case`, and a pooling mode only from the old flags.
+        is_limit_alone = pipeline.config_of("Transformer").keys() == {"max_seq_length"}
+        return is_limit_alone or "pooling_mode" in pipeline.config_of("Pooling")
     is_bert = pipeline.config.get("position_embedding_type") == "absolute"
     return not (is_bert and pipeline.pooling_mode == "cls" and pipeline.normalizes)  # vLLM's guess for BERT
 

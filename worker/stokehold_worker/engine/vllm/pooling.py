@@ -94,9 +94,8 @@ class VllmPooler(Pooler):
     async def run(self, work: Work) -> Pooling:
         params, priority = work.params, work.context.priority
         queries = [work.prompt + query for query in work.queries or ()]
-        if queries and not (
-            self._pairs and not params.extra and self._tokenizer.is_quick_for(queries + work.texts)
-        ):
+        reads_pairs = queries and self._pairs and self._tokenizer.is_quick_for(queries + work.texts)
+        if queries and (params.extra or not reads_pairs):
             if work.task != "score":
                 raise InvalidRequest("these pairs cannot be classified: they are too long, or have `extra`")
             params = params.model_copy(update={"use_activation": work.use_activation})
