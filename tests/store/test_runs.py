@@ -1,8 +1,12 @@
 """Bulk runs as the fleet page, `status` and the metrics read them, and the list of failed jobs."""
 
+import asyncio
+
 import pytest
 
+from stokehold import AsyncClient
 from stokehold.background import blocking
+from stokehold.bulk.write.output import Output
 from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store.keys import key, outcome_key
 from stokehold_core.store.runs import (
@@ -14,6 +18,7 @@ from stokehold_core.store.runs import (
     rows_left,
 )
 from stokehold_core.store.selection import Selection
+from tests.support import PATIENCE
 
 
 def report(bench, id="run", tenant="acme", **fields):
@@ -84,3 +89,17 @@ def test_failed_jobs_whose_results_have_gone_are_not_counted_and_hide_no_others(
     bench.redis.delete(*map(outcome_key, ids[3:]))
     assert blocking(bench.store.count_failed) == 3
     assert [job.id for job in blocking(bench.store.failed, 2)] == [ids[2], ids[1]]
+
+
+async def test_a_run_whose_output_cannot_be_closed_does_not_report_for_ever(
+    real_bench, tmp_path, monkeypatch
+):
+    def full_disk(_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(Output, "close", full_disk)
+    async with AsyncClient(real_bench.url) as client:
+        with pytest.raises(OSError, match="no space left"):
+            await client.run([""], tmp_path / "out", model="m", task="embed")
+        reporting = (task for task in asyncio.all_tasks() if "_keep_reporting" in repr(task))
+        await asyncio.wait_for(asyncio.gather(*reporting), PATIENCE)

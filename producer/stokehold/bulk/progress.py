@@ -118,7 +118,7 @@ class Progress:
 
     async def _keep_reporting(self) -> None:
         """Also while the output is finished, which can take long enough for the run to seem lost."""
-        while True:
+        while not self._output.is_stopping:
             self._is_cancelled |= await self._send("running")
             await asyncio.sleep(_SURVEY_SECONDS)
 
