@@ -145,6 +145,19 @@ def test_a_cut_conversation_loses_only_some_of_the_users_text(chat, side, kept):
     assert prompt_of(f"first {LONG}last", truncate_prompt_tokens=len(wanted), truncation_side=side) == wanted
 
 
+def test_a_seed_gives_the_same_answer_beside_other_jobs_and_for_a_prompt_that_is_read_in_parts(chat):
+    def sampled(**params):
+        return chat.generate("word " * 300, seed=2, temperature=2, max_tokens=4, **params).text
+
+    alone = sampled(cache_salt="first")
+    other = chat.client.generate("chat", COUNT, temperature=2, ignore_eos=True, stream=True)
+    next(other.stream(timeout=PATIENCE))
+    try:
+        assert sampled(cache_salt="second") == sampled(cache_salt="second") == alone
+    finally:
+        other.cancel()
+
+
 def test_truncation_keeps_the_side_that_is_not_named(chat):
     def kept(**side):
         result = chat.generate("a b c d", truncate_prompt_tokens=2, max_tokens=1, prompt_logprobs=0, **side)

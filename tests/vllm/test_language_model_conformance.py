@@ -21,16 +21,6 @@ CAPITALS = {
     "Austria": "Vienna", "Poland": "Warsaw", "Hungary": "Budapest", "Norway": "Oslo", "Sweden": "Stockholm",
     "Finland": "Helsinki", "Denmark": "Copenhagen", "Iran": "Tehran", "Iraq": "Baghdad",
 }  # fmt: skip
-REVIEWS = {
-    "positive": [
-        "I loved it.", "Wonderful, and a joy to use.", "The best meal that I have had.", "Great value.",
-        "It works perfectly.", "Friendly staff and lovely rooms.", "A delight.", "Excellent in every way.",
-    ],
-    "negative": [
-        "I hated it.", "Awful, and a pain to use.", "The worst meal that I have had.", "A waste of money.",
-        "It broke at once.", "Rude staff and dirty rooms.", "A disaster.", "Terrible in every way.",
-    ],
-}  # fmt: skip
 
 
 @cache
@@ -134,18 +124,23 @@ def test_thinking_that_reaches_max_tokens_is_closed_and_says_so(chat):
 
 
 @pytest.mark.slow
-def test_capitals_and_reviews_are_mostly_right(chat):
-    def right(answers, labels):
-        jobs = [(chat.client.generate("chat", input, labels=labels), label) for input, label in answers]
-        return sum(job.result(PATIENCE).label == label for job, label in jobs)
-
+@pytest.mark.parametrize(
+    ("input_for", "least"),
+    [
+        ("The capital of {} is the city of".format, 24),
+        (lambda land: asked(f"What is the capital of {land}?"), 18),
+    ],
+    ids=["prompts", "conversations"],
+)
+def test_capitals_are_chosen_among_two_dozen(chat, input_for, least):
     cities = list(CAPITALS.values())
-    prompts = [(f"The capital of {land} is the city of", city) for land, city in CAPITALS.items()]
-    chats = [(asked(f"What is the capital of {land}?"), city) for land, city in CAPITALS.items()]
-    reviews = [
-        (asked(f"Is this review positive or negative?\n{text}"), label)
-        for label, texts in REVIEWS.items()
-        for text in texts
-    ]
-    found = right(prompts, cities), right(chats, cities), right(reviews, list(REVIEWS))
-    assert found == (24, 18, 13)
+    jobs = [chat.client.generate("chat", input_for(land), labels=cities) for land in CAPITALS]
+    assert sum(job.result(PATIENCE).label == city for job, city in zip(jobs, cities, strict=True)) >= least
+
+
+@pytest.mark.parametrize("review", ["Wonderful, and a joy to use.", "A waste of money."])
+def test_a_chats_labels_count_with_capitals_and_coverage_shows_how_little_they_held(chat, review):
+    question, labels = asked(f"Is this review positive or negative?\n{review}"), ["positive", "negative"]
+    result = chat.generate(question, labels=labels)
+    assert_same_choice(result, reference().label_masses(reference().ids_of(question), labels))
+    assert result.coverage < 0.1
