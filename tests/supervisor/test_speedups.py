@@ -31,6 +31,13 @@ def test_the_next_start_goes_without_the_speedup_that_killed_the_last_and_says_s
     assert (unlucky.restarts, unlucky.detail) == (1, None)  # a taken port is no speed-up's fault
 
 
+def test_so_it_does_after_one_has_failed_its_own_check(supervise):
+    [worker] = workers(supervise(chat=model(FAILS_ITS_CHECK="1")), "chat")
+    assert (
+        worker.detail == "it runs without the third trick, with which a start failed (it gives other answers)"
+    )
+
+
 def test_speedups_come_back_once_a_start_has_failed_without_them_all():
     failures = Failures("w")
     for speedup in ("b", "a"):

@@ -56,7 +56,7 @@ class Child:
                 importlib.import_module(module)
             engine = self._on_loop(start_engine(assignment.model))
         except StartFailure as failure:
-            if failure.__cause__ is None:  # a check of ours has refused the settings
+            if failure.fatal and failure.__cause__ is None:  # a check of ours has refused the settings
                 self._report.speedups = ()
             self._send_report(failure=str(failure), fatal=failure.fatal)
             return 1
