@@ -53,7 +53,7 @@ class Window:
     async def enter(self, rows: Rows, most_depth: Callable[[], float]) -> int:
         """Waits for room. Returns the weight to leave with."""
         weight = int(rows.sizes.sum()) + (len(rows) * self._vector_bytes(rows.target) if rows.target else 0)
-        weight += rows.carried.nbytes
+        weight += int(rows.carried.nbytes)
         while self._is_full(rows.target, most_depth()):
             self._changed.clear()
             await self._changed.wait()

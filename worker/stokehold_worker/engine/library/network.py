@@ -85,7 +85,7 @@ class Network:
         if "offsets" in features:  # a static embedding's ids lie end to end
             return np.split(features["input_ids"][None].numpy(), features["offsets"][1:].tolist(), axis=1)
         rows = [np.array(row, np.int64) for row in zip(*(features[name] for name in names), strict=True)]
-        if torch.is_tensor(masks := features.get("attention_mask")):  # word embeddings pad all the same
+        if torch.is_tensor(masks := features.get("attention_mask", [])):  # word embeddings pad all the same
             return [row[:, mask == 1] for row, mask in zip(rows, masks.numpy(), strict=True)]
         return rows
 
@@ -123,11 +123,11 @@ class Network:
             return [rows[place] for rows, place in zip(outputs, places, strict=True)]
         return list(outputs)
 
-    @torch.inference_mode()
     def forward(self, form: Form, arrays: dict[str, Any]) -> Array:
         features = self._examples[form] | {name: torch.as_tensor(array) for name, array in arrays.items()}
         try:
-            found = self.model(batch_to_device(features, self.device), **form.route)
+            with torch.inference_mode():
+                found = self.model(batch_to_device(features, self.device), **form.route)
             outputs = np.asarray(found[_OUTPUTS.get(form.task, "scores")].float().cpu())
         except Exception:
             self._check_device()

@@ -54,7 +54,7 @@ class LibraryPooler(Pooler):
         [alone] = network.forward(form, {})  # of the form's example
         is_unpadded = self.own_task == "classify" and getattr(network.config, "pad_token_id", 0) is None
         together = network.run(form, tokens[:1] if is_unpadded else tokens)[0]
-        if not np.linalg.norm(together - alone) <= 0.05 * max(np.linalg.norm(alone), 1):
+        if not np.linalg.norm(together - alone) <= 0.05 * max(float(np.linalg.norm(alone)), 1):
             raise ValueError("its answer to a text changes in a batch")
         return together
 

@@ -12,6 +12,7 @@ from stokehold_worker.engine.pooling.prompts import ROLES, Prompts
 
 _POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
 _POOLING_KEYS = ("pooling_type", "seq_pooling_type")
+_ACTIVATION_KEYS = {"problem_type", "id2label", "num_labels"}  # by which transformers chooses one
 _PROBLEM_TYPES = {
     "Identity": "regression",
     "Sigmoid": "multi_label_classification",
@@ -145,11 +146,7 @@ def _vllm_loads(module: Module) -> bool:
 
 def _misses_activation(pipeline: Pipeline) -> bool:
     """vLLM reads only config.json, puts `problem_type` first, and knows Identity as the one exception."""
-    usual = {
-        key: pipeline.config[key]
-        for key in ("problem_type", "id2label", "num_labels")
-        if key in pipeline.config
-    }
+    usual = {key: value for key, value in pipeline.config.items() if key in _ACTIVATION_KEYS}
     if not usual.get("problem_type") and replace(pipeline, settings={}).activation == "Identity":
         return pipeline.activation != "Identity"
     return pipeline.activation != Pipeline(usual).activation

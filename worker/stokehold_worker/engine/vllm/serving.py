@@ -75,7 +75,7 @@ async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> Asy
         _fill_in_for_pooling(args, model, config)
     else:
         if "worker_extension_cls" not in model.engine:
-            args.worker_extension_cls = "stokehold_worker.engine.vllm.named_logprobs.Extension"
+            args.worker_extension_cls = "stokehold_worker.engine.vllm.older_runner.Extension"
         if rules := whisper_rules.logits_processors(config):
             args.logits_processors = [*(args.logits_processors or ()), *rules]
         decode.fill_in(args, model, config)
