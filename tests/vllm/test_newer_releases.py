@@ -25,6 +25,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "stoke
 NEWEST_CPU_BUILD = "0.32.0"
 ITS_TORCH = ["torch==2.13.0", "torchvision==0.28.0"]
 NEWEST_READ = (0, 36)  # its source has every name that the adapter uses
+# These extend the older model runner, or one release's internals, or do not use vLLM.
+NEVER_RUN_ON_IT = ("vllm/older_runner.py", "vllm/whisper_rules.py", "vllm/decode/", "library/")
 
 
 def environment_with_the_newest_cpu_build():
@@ -86,10 +88,12 @@ def test_every_vllm_name_that_we_use_is_in_the_newest_wheel():
         newest = Release({name: archive.read(name) for name in archive.namelist() if name.endswith(".py")})
     assert tuple(map(int, wheel.name.split("-")[1].split(".")[:2])) >= NEWEST_READ
     ours = {path.relative_to(ENGINE).as_posix(): path.read_text() for path in ENGINE.rglob("*.py")}
-    for name in ("named_logprobs", "whisper_rules"):  # they extend the older model runner, where there is one
-        del ours[f"vllm/{name}.py"]
     ours["settings.py"] = (ROOT / "core/stokehold_core/settings/model.py").read_text()  # names that are ours
-    gone = missing(ours, tested, newest)
+    gone = [
+        (path, line, name)
+        for path, line, name in missing(ours, tested, newest)
+        if not path.startswith(NEVER_RUN_ON_IT) and name != "use_residual"  # a key of sentence-transformers
+    ]
     assert not gone, "\n".join([f"gone from {wheel.name}:", *map(str, gone)])
 
 
