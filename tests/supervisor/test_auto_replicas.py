@@ -73,13 +73,14 @@ def test_the_estimate_is_near_the_published_size(folder, config, published):
 @pytest.mark.parametrize(
     ("config", "gpus", "host", "table", "count", "reason"),
     [
-        (SMOL, cards(), HOST, {}, 7, "2 of the host's 16 cores"),
-        (SMOL, cards(), Host(64, 512 * GIB), {}, 8, "about 134M parameters"),
+        (SMOL, cards(), HOST, {}, 3, "about 134M parameters"),
+        (SMOL, cards(), HOST, {"fast_decode": False}, 7, "2 of the host's 16 cores"),
+        (SMOL, cards(), Host(64, 512 * GIB), {"fast_decode": False}, 8, "about 134M parameters"),
         (SMOL, cards(), Host(2, 512 * GIB), {}, 1, "2 cores"),
         (SMOL, cards(), Host(64, 16 * GIB), {}, 2, "of the host's 16 GiB"),
         (SMOL, cards(gib=24), HOST, {}, 2, "8 GiB of the GPU's 24 GiB"),
-        (QWEN, cards(), HOST, {}, 3, "of the GPU's 80 GiB"),
-        (QWEN, cards(gib=140), HOST, {}, 4, "about 596M parameters"),
+        (QWEN, cards(), HOST, {"fast_decode": False}, 3, "of the GPU's 80 GiB"),
+        (QWEN, cards(gib=140), HOST, {}, 2, "about 596M parameters"),
         (QWEN, cards(gib=16), HOST, {}, 1, "of the GPU's 16 GiB"),
         (QWEN, cards(), HOST, {"engine": {"max_model_len": 300_000}}, 1, "41 GiB of the GPU's"),
         (LLAMA, cards(gib=140), HOST, {}, 1, "about 8.0B parameters"),
@@ -123,9 +124,9 @@ def test_it_fills_the_gpus_that_are_named_or_else_one_and_divides_the_cores(fold
         return ["+".join(gpu.id for gpu in one.gpus) for one in placements]
 
     model = folder(SMOL)
-    assert ids(placed(model, cards(4))) == ["0"] * 7
-    assert ids(placed(model, cards(4), gpus=[1, 3])) == ["1", "3"] * 3
-    assert ids(placed(model, cards(4), names="ab")) == ["0"] * 3 + ["1"] * 3
+    assert ids(placed(model, cards(4), fast_decode=False)) == ["0"] * 7
+    assert ids(placed(model, cards(4), gpus=[1, 3], fast_decode=False)) == ["1", "3"] * 3
+    assert ids(placed(model, cards(4), names="ab", fast_decode=False)) == ["0"] * 3 + ["1"] * 3
     large = placed(folder(LLAMA), cards(4), gpus=[0, 1, 2, 3], engine={"tensor_parallel_size": 2})
     assert ids(large) == ["0+1", "2+3"]
 

@@ -5,15 +5,21 @@ its GPU mostly idle. The count is the lowest that the model's size, the GPU and 
 """
 
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.vllm.releases import FAST_DECODE
 from stokehold_worker.supervisor.gpus import WHOLE_GPU, Gpu
 from stokehold_worker.supervisor.host import Host
 from stokehold_worker.supervisor.model_size import ModelSize, estimate
 
 _GIB = 2**30
-_ENGINES_BELOW_PARAMETERS = {0.3e9: 4, 0.8e9: 3, 2e9: 2}  # more than these would only wait for the GPU
+# More engines than these would only wait for the GPU. One that decodes in bursts needs far less Python.
+_ENGINES_BELOW_PARAMETERS = {0.3e9: 8, 0.8e9: 4, 2e9: 2}
+_BURSTING_ENGINES_BELOW_PARAMETERS = {0.3e9: 3, 0.8e9: 2}
 
 _CORES_EACH = 2  # a worker's process and its engine's
 _CORES_KEPT = 2  # for Redis and the clients
@@ -39,7 +45,10 @@ def choose(model: ModelSettings, gpus: Sequence[Gpu], host: Host, places: int) -
         return Choice(1, "no config.json tells the model's size")
     if size.pools and model.packed and not size.takes_media:
         return Choice(1, "one engine on the packed path fills a GPU")
-    useful = next((n for below, n in _ENGINES_BELOW_PARAMETERS.items() if size.parameters < below), 1)
+    engines = (
+        _BURSTING_ENGINES_BELOW_PARAMETERS if _decodes_in_bursts(model, size) else _ENGINES_BELOW_PARAMETERS
+    )
+    useful = next((n for below, n in engines.items() if size.parameters < below), 1)
     needed, memory = gpu_bytes(model, size), min(gpu.memory for gpu in gpus)
     limits = [
         Choice(
@@ -59,6 +68,13 @@ def choose(model: ModelSettings, gpus: Sequence[Gpu], host: Host, places: int) -
         ),
     ]
     return min((Choice(max(1, count), reason) for count, reason in limits), key=lambda limit: limit.replicas)
+
+
+def _decodes_in_bursts(model: ModelSettings, size: ModelSize) -> bool:
+    """As far as can be told without importing vLLM."""
+    installed = [Version(found.version).release[:2] for found in distributions(name="vllm")]
+    is_plain_generator = not (size.pools or size.takes_media or model.loras)
+    return model.fast_decode and is_plain_generator and all(release == FAST_DECODE for release in installed)
 
 
 def _why_only_one(model: ModelSettings, gpus: Sequence[Gpu]) -> str | None:

@@ -29,22 +29,30 @@ _SMALL_MODEL_WIDTH = 2048
 
 def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
     """Sets the engine arguments that fast decoding needs, where it applies. `config` is a `ModelConfig`."""
-    batch_tokens, batch = (
-        sizes[UsageContext.OPENAI_API_SERVER] for sizes in EngineArgs.get_batch_defaults(1)
-    )
-    batch = arguments.max_num_seqs or batch
-    reason = why_stock(arguments, config) if model.fast_decode else "fast_decode is off"
-    if not reason and (batch < check.SEQUENCES or config.max_model_len < check.TOKENS):
-        reason = "its batch or its context is too small to gain"
-    if reason or not speedups.begin(_SPEEDUP):
-        logger.info("%s decodes as stock vLLM does, as %s", model.name, reason or "a faster start failed")
+    if reason := _why_not(arguments, model, config):
+        logger.info("%s decodes as stock vLLM does, as %s", model.name, reason)
         return
+    batch_tokens, batch = _batch_limits(arguments)
     arguments.worker_cls, arguments.scheduler_cls = _WORKER, _SCHEDULER
     # Prompts now enter once for several steps. A small model reads twice as many with no long wait.
     if arguments.max_num_batched_tokens is None and config.get_hidden_size() <= _SMALL_MODEL_WIDTH:
         arguments.max_num_batched_tokens = 2 * batch_tokens
     if batch > _LARGEST_STOCK_GRAPH and not _sizes_its_own_graphs(arguments):
         arguments.cudagraph_capture_sizes = [size for size in _GRAPH_SIZES if size < batch + 32]
+
+
+def _why_not(arguments: Any, model: ModelSettings, config: Any) -> str | None:
+    if reason := why_stock(arguments, config) if model.fast_decode else "fast_decode is off":
+        return reason
+    if _batch_limits(arguments)[1] < check.SEQUENCES or config.max_model_len < check.TOKENS:
+        return "its batch or its context is too small to gain"
+    return None if speedups.begin(_SPEEDUP) else "a faster start failed"
+
+
+def _batch_limits(arguments: Any) -> tuple[int, int]:
+    """vLLM's usual tokens in a step, and this engine's sequences."""
+    tokens, sequences = (sizes[UsageContext.OPENAI_API_SERVER] for sizes in EngineArgs.get_batch_defaults(1))
+    return tokens, arguments.max_num_seqs or sequences
 
 
 def _sizes_its_own_graphs(arguments: Any) -> bool:

@@ -6,15 +6,15 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
-RELEASE = (0, 26)  # both ways extend classes that vLLM keeps private, and have run only on this release
+from stokehold_worker.engine.vllm.releases import FAST_DECODE
 
 
 def why_stock(arguments: Any, model: Any) -> str | None:
     """What rules out both ways before the engine starts. `model` is vLLM's `ModelConfig`."""
     if not current_platform.is_cuda():
         return "it has no NVIDIA GPU"
-    if vllm.__version_tuple__[:2] != RELEASE:
-        return f"fast decoding is made for vLLM 0.{RELEASE[1]}"
+    if vllm.__version_tuple__[:2] != FAST_DECODE:
+        return f"fast decoding is made for vLLM 0.{FAST_DECODE[1]}"
     parts = ("tensor", "pipeline", "data", "prefill_context")
     return _first_that_holds({
         "it has a scheduler or worker class of its own": (
