@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,19 @@ class Case(NamedTuple):
     answer: int = 0  # tokens, give or take a quarter
     samples: int = 1
     shuffled: bool = False
+    schema: Any = None  # with one, rows are chats, and the baseline is `LLM.chat`
+    system: int = 0  # tokens of their system message
 
+
+_FIELDS = {
+    "topic": {"enum": ["payment", "error", "delivery", "other"]},
+    "mood": {"enum": ["positive", "negative", "neutral"]},
+    "language": {"enum": ["en", "de", "fr"]},
+    "priority": {"enum": ["low", "medium", "high"]},
+    "is_urgent": {"type": "boolean"},
+    "wants_refund": {"type": "boolean"},
+}
+_TICKET = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 
 CASES = {
     "instruction": Case(2000, own=100, answer=200),
@@ -40,6 +53,7 @@ CASES = {
     "samples": Case(2000, sharers=1, answer=200, samples=16),
     "unshared": Case(),
     "shuffled-documents": Case(2000, sharers=8, own=24, answer=8, shuffled=True),
+    "schema": Case(own=60, schema=_TICKET, system=250),
 }
 
 
@@ -51,49 +65,62 @@ class Comparison:
         self._seeds = itertools.count(1)
 
     @contextmanager
-    def loaded(self, engine: dict[str, Any], table: dict[str, Any]) -> Iterator[None]:
-        """`table` is more for the fleet's model. Its `engine` is added to the one that both get."""
+    def loaded(self, engine: dict[str, Any], table: dict[str, Any], bare_engines: int = 1) -> Iterator[None]:
+        """`table` is more for the fleet's model. Its `engine` is added to the one that all get."""
         os.environ.setdefault("VLLM_PLUGINS", "")
-        ours = table | {"model": self._model, "engine": engine | table.get("engine", {})}
-        self.remotes = {BARE: Remote(Bare, self._model, engine), OURS: Remote(Fleet, ours)}
+        self.fleet = Remote(Fleet, table | {"model": self._model, "engine": engine | table.get("engine", {})})
+        bare = [Remote(Bare, self._model, engine) for _ in range(bare_engines)]
+        self.sides = {OURS: [self.fleet], BARE: bare[:1]}
+        if bare_engines > 1:
+            self.sides[f"{bare_engines} x {BARE}"] = bare
         with ExitStack() as stack:
-            for remote in self.remotes.values():
+            for remote in (self.fleet, *bare):
                 stack.callback(remote.kill)
             single_token_words(self._model)  # while they load
-            for remote in reversed(self.remotes.values()):
+            for remote in (self.fleet, *bare):
                 remote.wait(_TIMEOUT)
             yield
 
     def measure(self, report: Report, name: str, rows: int, rounds: int) -> None:
-        case, contenders = CASES[name], {side: Contender([remote]) for side, remote in self.remotes.items()}
+        case, contenders = CASES[name], {side: Contender(remotes) for side, remotes in self.sides.items()}
         for side in contenders:
-            short = [
-                (prompt, _WARM_UP_TOKENS) for prompt, _ in self.work(case, _WARM_UP_ROWS // case.samples)
-            ]
-            self.run(side, case, short)
+            work = self.work(case, _WARM_UP_ROWS // case.samples)
+            self.run(side, case, [(prompt, min(length, _WARM_UP_TOKENS)) for prompt, length in work])
         for number in range(rounds):
-            work, amounts = self.work(case, rows), set()
-            for side in [BARE, OURS] if number % 2 else [OURS, BARE]:
-                done, figures = self.run(side, case, work)
+            amounts = []
+            for side in list(contenders)[:: -1 if number % 2 else 1]:
+                done, figures = self.run(side, case, self.work(case, rows))
                 contenders[side].runs.append(Run(done.answer_tokens, done.seconds, np.empty(0), figures))
-                amounts.add((done.prompt_tokens, done.answer_tokens))
+                amounts.append((done.prompt_tokens, done.answer_tokens))
                 print(f"{name}: {side} took {done.seconds:.2f} s", flush=True)
-            assert len(amounts) == 1, f"the two sides did different work: {amounts}"
+            # Under a schema, chance decides how long an answer is.
+            is_equal = np.allclose(amounts, amounts[0], rtol=0.03 if case.schema else 0.001)
+            assert is_equal, f"the sides did different work, in tokens read and written: {amounts}"
         _report(report, name, contenders)
 
     def run(self, side: str, case: Case, work: Work) -> tuple[Done, dict[str, Any]]:
-        remote, source = self.remotes[side], write_work(work, self._folder / "prompts.parquet")
-        params = ending_at_a_stop(self._model, LONGEST) | ({"n": case.samples} if case.samples > 1 else {})
-        watch = Watch([remote], first_gpu(), None)
-        done = remote.send("run", source, params).wait(_TIMEOUT, watch.sample)
-        return done, watch.figures(done.seconds)
+        """Several engines each take an equal share of the rows."""
+        remotes, params = self.sides[side], ending_at_a_stop(self._model, LONGEST)
+        options = {"params": params | {"n": case.samples} if case.samples > 1 else params}
+        if case.schema:
+            options = {"params": {"max_tokens": LONGEST}, "schema": case.schema}
+            options["system"] = self._text(random.Random(next(self._seeds)), case.system)
+        sources = [
+            write_work(work[number :: len(remotes)], self._folder / f"prompts-{number}.parquet")
+            for number in range(len(remotes))
+        ]
+        watch = Watch(remotes, first_gpu(), None)
+        for remote, source in zip(remotes, sources, strict=True):
+            remote.send("run", source, **options)
+        seconds, read, written = zip(
+            *(remote.wait(_TIMEOUT, watch.sample) for remote in remotes), strict=True
+        )
+        return Done(max(seconds), sum(read), sum(written)), watch.figures(max(seconds))
 
     def work(self, case: Case, rows: int) -> Work:
-        words, lengths = random.Random(next(self._seeds)), random.Random(_LENGTHS_SEED)
-
-        def text(tokens: int) -> str:
-            return "".join(words.choices(single_token_words(self._model), k=tokens))
-
+        text, lengths = partial(self._text, random.Random(next(self._seeds))), random.Random(_LENGTHS_SEED)
+        if case.schema:
+            return [(text(case.own), 1) for _ in range(rows)]
         if not case.shared:
             return [(text(prompt), answer) for prompt, answer in chat_lengths(rows, _LENGTHS_SEED, LONGEST)]
         sharers = case.sharers or rows
@@ -103,10 +130,15 @@ class Comparison:
         shortest, longest = case.answer * 3 // 4, case.answer * 5 // 4
         return [(prefix + text(case.own), lengths.randint(shortest, longest)) for prefix in prefixes]
 
+    def _text(self, draw: random.Random, tokens: int) -> str:
+        return "".join(draw.choices(single_token_words(self._model), k=tokens))
+
 
 def _report(report: Report, case: str, contenders: dict[str, Contender]) -> None:
     for name, contender in contenders.items():
         report.add(f"{case}: {name}", contender.summary())
-    bare, ours = (np.array([run.seconds for run in contenders[name].runs]) for name in (BARE, OURS))
-    report.add(f"{case}: {OURS} / {BARE}, of the medians", float(np.median(bare) / np.median(ours)))
-    report.add(f"{case}: {OURS} / {BARE}, in each round", np.round(bare / ours, 3).tolist())
+    rates = {name: np.array([run.rate for run in contender.runs]) for name, contender in contenders.items()}
+    ours = rates.pop(OURS)
+    for name, theirs in rates.items():
+        report.add(f"{case}: {OURS} / {name}, of the medians", float(np.median(ours) / np.median(theirs)))
+        report.add(f"{case}: {OURS} / {name}, in each round", np.round(ours / theirs, 3).tolist())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.gateway.servers import running_gateway
 from benchmarks.support.chat_requests import Work
 from benchmarks.support.common import running_fleet, wait_until_warm
 from stokehold import Client
@@ -43,13 +44,23 @@ class Bare:
     def describe(self) -> dict[str, Any]:
         return {"compiled": bool(self._llm.llm_engine.vllm_config.compilation_config.mode)}
 
-    def run(self, source: Path, params: dict[str, Any]) -> Done:
+    def run(
+        self, source: Path, params: dict[str, Any], system: str | None = None, schema: Any = None
+    ) -> Done:
         from vllm import SamplingParams
+        from vllm.sampling_params import StructuredOutputsParams
 
         began = time.monotonic()
         rows = pq.read_table(source).to_pydict()
         sampling = [SamplingParams(**params, **own) for own in rows["sampling_params"]]
-        outputs = self._llm.generate(rows["prompt"], sampling, use_tqdm=False)
+        for own in sampling if schema else ():
+            own.structured_outputs = StructuredOutputsParams(json=schema)
+        if system:
+            above = {"role": "system", "content": system}
+            chats = [[above, {"role": "user", "content": text}] for text in rows["prompt"]]
+            outputs = self._llm.chat(chats, sampling, use_tqdm=False)
+        else:
+            outputs = self._llm.generate(rows["prompt"], sampling, use_tqdm=False)
         answers = [answer for output in outputs for answer in output.outputs]
         tokens = [len(answer.token_ids) for answer in answers]
         table = pa.table({"text": [answer.text for answer in answers], "completion_tokens": tokens})
@@ -76,10 +87,15 @@ class Fleet:
     def log(self) -> str:
         return self._supervisor.log()
 
-    def run(self, source: Path, params: dict[str, Any]) -> Done:
+    def gateway_url(self) -> str:
+        return self._running.enter_context(running_gateway(self._supervisor)).url
+
+    def run(
+        self, source: Path, params: dict[str, Any], system: str | None = None, schema: Any = None
+    ) -> Done:
         began, output = time.monotonic(), source.with_name("answers")
-        options = {"task": "generate", "chat": False, "params": params, "overwrite": True}
-        summary = self._client.run(source, output, model=NAME, **options)
+        options = {"task": "generate", "chat": bool(system), "params": params, "overwrite": True}
+        summary = self._client.run(source, output, model=NAME, system=system, schema=schema, **options)
         assert not summary.failed, summary
         return Done(time.monotonic() - began, summary.prompt_tokens, summary.completion_tokens)
 

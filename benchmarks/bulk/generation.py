@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.bulk.comparison import CASES, LONGEST, OURS, Comparison
+from benchmarks.bulk.comparison import CASES, LONGEST, Comparison
 from benchmarks.bulk.contenders import NAME, write_work
 from benchmarks.support.chat_requests import chat_work, ending_at_a_stop
 from benchmarks.support.common import Report
@@ -79,6 +79,7 @@ def main() -> None:
     add("--cases", nargs="*", type=_case, default=[("unshared", 1500)], help=f"NAME:ROWS; {', '.join(CASES)}")
     add("--engine", type=json.loads, default={}, help="engine arguments for both, as JSON")
     add("--table", type=json.loads, default={}, help="more settings of the fleet's model, as JSON")
+    add("--engines", type=int, default=1, help="also time so many bare engines, each on a share of the rows")
     add("--rounds", type=int, default=3)
     add("--probe-rate", type=float, default=20, help="interactive jobs a second; 0 for none")
     add("--probe-backlog", type=int, default=8000, help="rows of the run that they meet")
@@ -87,11 +88,11 @@ def main() -> None:
     report = Report(args.output)
     with tempfile.TemporaryDirectory() as scratch:
         comparison = Comparison(args.model, Path(scratch))
-        with comparison.loaded(args.engine, args.table):
+        with comparison.loaded(args.engine, args.table, args.engines):
             for name, rows in args.cases:
                 comparison.measure(report, name, rows, args.rounds)
             if args.probe_rate:
-                redis_url = comparison.remotes[OURS].send("redis_url").wait(60)
+                redis_url = comparison.fleet.send("redis_url").wait(60)
                 waits = probe(redis_url, args.model, Path(scratch), args.probe_backlog, args.probe_rate)
                 for name, value in waits.items():
                     report.add(name, value)

@@ -41,6 +41,11 @@ def chat_tokens(
     return _spread(f"{url}/v1/chat/completions", bodies, concurrency or len(bodies), processes)
 
 
+def reply_tokens(url: str, route: str, bodies: list[Json], *, processes: int = 4) -> Rate:
+    """Output tokens of these requests, all in flight."""
+    return _spread(f"{url}{route}", bodies, len(bodies), processes)
+
+
 def completion_tokens(
     url: str,
     model: str,
