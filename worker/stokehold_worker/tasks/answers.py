@@ -33,7 +33,7 @@ async def answer(
     """The result's own fields (JSON values or NumPy arrays), and whether the input was cut to fit."""
     if isinstance(request, GenerateRequest):
         generation = await engine.generate(request, context, on_delta if request.params.stream else None)
-        fields = {
+        fields: dict[str, Any] = {
             "text": generation.choices[0].text,
             "choices": [choice.model_dump() for choice in generation.choices],
             "usage": generation.usage.model_dump(),

@@ -20,7 +20,7 @@ class NoChatTemplate(InvalidRequest):
     pass
 
 
-class _UncutRequest(ChatCompletionRequest):
+class _UncutRequest(ChatCompletionRequest):  # type: ignore[misc]
     def build_tok_params(self, model_config: Any) -> Any:
         """vLLM stops counting at the model's limit, and we need to know how much to cut."""
         return replace(super().build_tok_params(model_config), max_total_tokens=2**31)
