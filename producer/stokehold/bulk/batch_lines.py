@@ -99,7 +99,7 @@ class BatchLines:
         # Hashes take far less memory than ids. Only the ids whose hash repeats are read again.
         distinct, counts = np.unique(hashes, return_counts=True)
         repeated = set(distinct[counts > 1].tolist())
-        first_lines: dict[str, int] = {}
+        first_lines: dict[str, int | str] = {}
         for chunk in chunks() if repeated else ():
             for index, id in enumerate(chunk.values("custom_id")):
                 if isinstance(id, str) and hash(id) in repeated:

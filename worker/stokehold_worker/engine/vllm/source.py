@@ -33,7 +33,7 @@ DECIDING_ARGUMENTS = (
     "reasoning_config", "reasoning_parser", "reasoning_parser_plugin", "structured_outputs_config",
     "tool_call_parser", "tool_parser_plugin",
 )  # fmt: skip
-_AS_IF_UNSET = (None, False, "auto", "main", {}, [])
+_AS_IF_UNSET: tuple[object, ...] = (None, False, "auto", "main", {}, [])
 
 _REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 # Files are hashed at this many places, so that a copy of a folder keeps its revision and a start stays quick.
