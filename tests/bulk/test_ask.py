@@ -75,6 +75,12 @@ def test_a_null_spoils_only_the_questions_that_use_it(fleet, tmp_path, update):
     assert (whole["why"], whole["who"], whole["error"]) == (" f Why?", " e Who?", None)
 
 
+def test_questions_that_could_not_be_asked_do_not_stop_the_run(fleet, tmp_path):
+    rows = [{"text": "a", "name": None}] * 5
+    assert fleet.client.run(rows, tmp_path / "out", ask=ASK, stop_after_failures=2, **GENERATE).failed == 5
+    assert column(tmp_path / "out", "who") == [" a Who?"] * 5
+
+
 def test_labels_and_schemas_apply_to_every_question(fleet, tmp_path):
     rows, ask = [{"a": "yes", "b": "no"}, {"a": "no", "b": "maybe"}], {"first": "{a}", "second": "{b}"}
     fleet.client.run(rows, tmp_path / "labels", ask=ask, labels="yes,no", **GENERATE)

@@ -13,6 +13,7 @@ import pytest
 
 from stokehold import InvalidRequest, JobFailed
 from stokehold.bulk.columns.generated import TextColumns
+from stokehold.bulk.columns.pooled import PoolColumns
 from stokehold_core.jobs.results import RowsResult
 from tests.bulk.command import command
 from tests.bulk.files import column, jsonl, records
@@ -342,3 +343,13 @@ def test_a_classifiers_answer_is_typed_and_a_kept_label_keeps_its_name(fleet, tm
     [alone] = fleet.client.pool("m", "cat").result().data
     assert (one["label"], one["output_label"], one["probs"]) == (7, alone["label"], alone["probs"])
     assert (several["output_label"], len(json.loads(several["data"]))) == (None, 2)
+
+
+def test_a_row_with_one_text_has_its_entities():
+    rome = {"label": "LOC", "text": "Rome", "start": 3, "end": 7, "score": 0.9}
+    found = ([[rome]], [[]], [[rome], [rome]])
+    outputs = [{"task": "token_classify", "data": [[[1.0]]] * len(each), "entities": each} for each in found]
+    columns = PoolColumns("token_classify")
+    answers = columns.read(["In Rome", "Here", ["In Rome"] * 2], RowsResult.model_construct(outputs=outputs))
+    [field] = columns.typed
+    assert pa.array(answers.typed["entities"], field.type).to_pylist() == [[rome], [], None]
