@@ -40,7 +40,9 @@ def refusal(
         origin not in (None, f"http://{host}", f"https://{host}", *listed_origins)
         and "*" not in listed_origins
     ):
-        return Refusal("this web page's origin is not listed as one that may call", "origin_not_allowed")
+        return Refusal(
+            "this web page's origin is not listed (see allow_origins under [gateway])", "origin_not_allowed"
+        )
     return None
 
 
