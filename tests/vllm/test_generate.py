@@ -1,6 +1,7 @@
 """Generation through the client, Redis and a worker, on a small real model."""
 
 import json
+import re
 
 import pytest
 
@@ -40,9 +41,9 @@ def test_a_prompt_is_completed_and_the_result_names_the_weights(chat):
     result = chat.generate(COUNT, SHORT)
     assert (result.text, result.choices[0].finish_reason) == (FIVE_TOKENS, "length")
     assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (4, 5)
-    commit, adapters = result.revision.split("+")
+    commit, choices, adapters = re.split("[-+]", result.revision)
     assert f"/snapshots/{commit}/" in try_to_load_from_cache(chat.source, "config.json")
-    assert adapters
+    assert choices and adapters
 
 
 def test_with_no_max_tokens_an_answer_runs_to_its_end_or_the_contexts(chat):
