@@ -164,7 +164,7 @@ def test_a_run_leaves_no_process_behind(fleet, tmp_path):
 
 
 def test_a_chunk_leaves_room_for_the_answer(fleet, tmp_path):
-    options = {"model": "m", "task": "generate", "chunk_tokens": 50, "max_tokens": 20}
+    options = {"model": "m", "task": "generate", "chat": False, "chunk_tokens": 50, "max_tokens": 20}
     fleet.client.run(["word " * 70], tmp_path / "out", **options)
     assert pq.read_table(tmp_path / "out").sort_by("row")["prompt_tokens"].to_pylist() == [30, 30, 10]
 

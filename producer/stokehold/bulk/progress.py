@@ -126,6 +126,7 @@ class Progress:
         """The run has ended."""
         if self._reporting:
             self._reporting.cancel()
+            self._reporting = None  # its traceback would keep the input, and so its processes, alive
             await self._send(state)
 
     async def _send(self, state: RunState) -> bool:
