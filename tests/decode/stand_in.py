@@ -57,12 +57,13 @@ class Model:
 
     def __init__(self, step_seconds):
         self.step_seconds = step_seconds
-        self.steps = []
+        self.steps, self.tokens = [], 0
         self._cache = {}
         self._sequences = {}
 
     def execute_model(self, step, non_block):
         self.steps.append(step)
+        self.tokens += step.total_num_scheduled_tokens * getattr(step, "steps", 1)
         for name in step.finished_req_ids | (step.preempted_req_ids or set()):
             self._sequences.pop(name, None)
         for new in step.scheduled_new_reqs:

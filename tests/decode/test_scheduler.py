@@ -168,5 +168,4 @@ def test_short_answers_waste_few_steps(start):
     for number in range(600):
         engine.add(str(number), prompt(number, 4), stop_token_ids=list(range(25)))
     engine.finish()
-    computed = sum(len(step.num_scheduled_tokens) * getattr(step, "steps", 1) for step in engine.model.steps)
-    assert computed < 1.5 * sum(map(len, engine.answers.values()))
+    assert engine.model.tokens - 600 * 3 < 1.5 * sum(map(len, engine.answers.values()))  # less the prompts

@@ -18,6 +18,7 @@ from stokehold_worker.engine.vllm.decode.scheduler import Burst
 
 
 class BurstRunner(GPUModelRunner):
+    execute_model_state: Any
     bursts = 0  # taken so far
     _burst: Burst | None = None
 

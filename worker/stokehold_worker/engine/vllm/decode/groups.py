@@ -60,10 +60,11 @@ def find_groups(table: Ints, rows: Ints, past: Ints) -> Groups | None:
     )
 
 
-def blocks_from(table: Ints, rows: Ints, begins: Ints, count: int) -> Ints:
+def blocks_from(table: Ints, rows: NDArray[np.integer], begins: Ints, count: int) -> Ints:
     """`count` blocks of each row, from its own beginning. Past the table's edge, the last is repeated."""
     columns = np.minimum(begins[:, None] + np.arange(count), table.shape[1] - 1)
-    return table[rows[:, None], columns]
+    blocks: Ints = table[rows[:, None], columns]
+    return blocks
 
 
 def _cuts(blocks: Ints, past: Ints) -> Ints:

@@ -6,7 +6,7 @@ a stop are dropped, and never enter the prefix cache.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind
@@ -112,8 +112,8 @@ class BurstScheduler(AsyncScheduler):
         if not isinstance(step, Burst):
             return super().update_from_output(step, output)
         riders, before = step.num_scheduled_tokens, len(self.requests)
-        whole = replace(step, num_scheduled_tokens=dict.fromkeys(riders, step.steps))
-        outputs = super().update_from_output(whole, output)
+        step.num_scheduled_tokens = dict.fromkeys(riders, step.steps)  # vLLM counts them off as one step's
+        outputs = super().update_from_output(step, output)
         self.pace.record(step.steps, step.gpu_seconds, len(riders), ended=before - len(self.requests))
         return outputs
 

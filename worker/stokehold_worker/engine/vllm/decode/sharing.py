@@ -29,7 +29,7 @@ class SharingRunner(BurstRunner):
         """Call it once the cache exists, and before graphs are captured."""
         [[group]], [table] = self.attn_groups, self.block_tables.input_block_tables
         self._builder, self._cache = group.get_metadata_builder(0), group.kv_cache_spec
-        self._plan = Plan.empty(*table.shape, self.device)
+        self._plan = Plan.empty(table.shape[0], table.shape[1], self.device)
         self._plain_graphs, self._sharing_graphs = self.cudagraph_manager.graphs, {}  # type: ignore[var-annotated]
         self._table = np.zeros(table.shape, np.int32)  # vLLM keeps its own on the GPU alone
         tables, append = self.block_tables, self.block_tables.append_block_ids
@@ -63,7 +63,7 @@ class SharingRunner(BurstRunner):
 
     def _load_groups(self, batch: Any, plan: Plan) -> bool:
         """Whether the batch has any that are worth it."""
-        decoding = np.count_nonzero(batch.num_scheduled_tokens == 1)
+        decoding = int(np.count_nonzero(batch.num_scheduled_tokens == 1))
         if decoding < _FEWEST_SEQUENCES:
             return False
         rows, block_size = batch.idx_mapping_np, self._cache.block_size
