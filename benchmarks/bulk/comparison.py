@@ -27,6 +27,7 @@ _TIMEOUT = 900
 
 
 class Case(NamedTuple):
+    title: str
     shared: int = 0  # tokens of a prefix; with none, lengths are those of chat
     sharers: int | None = None  # rows for each prefix; by default, all
     own: int = 0  # tokens after it
@@ -48,12 +49,12 @@ _FIELDS = {
 _TICKET = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 
 CASES = {
-    "instruction": Case(2000, own=100, answer=200),
-    "long-instruction": Case(6000, own=100, answer=200),
-    "samples": Case(2000, sharers=1, answer=200, samples=16),
-    "unshared": Case(),
-    "shuffled-documents": Case(2000, sharers=8, own=24, answer=8, shuffled=True),
-    "schema": Case(own=60, schema=_TICKET, system=250),
+    "instruction": Case("one 2,000-token instruction", 2000, own=100, answer=200),
+    "long-instruction": Case("one 6,000-token instruction", 6000, own=100, answer=200),
+    "samples": Case("16 samples on each 2,000-token prompt", 2000, sharers=1, answer=200, samples=16),
+    "unshared": Case("nothing shared"),
+    "shuffled-documents": Case("shuffled questions on documents", 2000, 8, own=24, answer=8, shuffled=True),
+    "schema": Case("a schema of six fields", own=60, schema=_TICKET, system=250),
 }
 
 
