@@ -97,6 +97,16 @@ async def test_minilm_saved_again(changes, tmp_path):
         assert engine.info.dimensions == library.get_embedding_dimension()
 
 
+@slow
+async def test_an_encoder_with_no_modules_gives_the_mean_of_its_tokens(tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    for kind in (AutoModel, AutoTokenizer):
+        kind.from_pretrained(MINI).save_pretrained(tmp_path)
+    async with running(str(tmp_path), "packed", is_corrected=True) as engine:
+        await assert_embeds_as_its_library(engine, str(tmp_path))
+
+
 async def test_minilm_saved_again_with_prompts(tmp_path):
     folder = saved_models.embedder(tmp_path, prompts=PROMPTS, default_prompt_name="topic")
     async with running(folder, "packed", is_corrected=True) as engine:

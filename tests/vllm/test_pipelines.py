@@ -32,7 +32,7 @@ def read(tmp_path):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(json.dumps(content))
         model = ModelSettings(name="m", model=str(tmp_path), engine=engine or {})
-        return read_pipeline(model, locate(model)), model
+        return pipelines.with_default_pooling(read_pipeline(model, locate(model)), model), model
 
     return read
 
@@ -40,7 +40,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "files",
     [
-        {},
+        {"engine": {"pooler_config": {"pooling_type": "CLS"}}},
         {"config": {"architectures": ["GPT2LMHeadModel"]}},
         {"Pooling": MEAN, "Dense": DENSE, "Normalize": {}},
         {"Pooling": MEAN | {"include_prompt": False}, "settings": {"prompts": {"query": ""}}},
@@ -63,6 +63,7 @@ def test_a_model_that_vllm_alone_ran_rightly_stays_there_under_its_revision(read
 @pytest.mark.parametrize(
     "files",
     [
+        {},
         {"package": NEW, "Pooling": {"pooling_mode": "mean"}, "Normalize": {}},
         {"package": NEW, "Pooling": {"pooling_mode": "cls"}},
         {"Pooling": {"pooling_mode": "mean"}},

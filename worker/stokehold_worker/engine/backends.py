@@ -20,7 +20,7 @@ async def start(model: ModelSettings) -> Engine:
     _require(model.backend)
     os.environ.update(model.env)
     source = locate(model)
-    pipeline = read_pipeline(model, source)
+    pipeline = pipelines.with_default_pooling(read_pipeline(model, source), model)
     if model.backend == "sentence-transformers":
         return await _start_library(model, source, pipeline, "its `backend` says so")
     if obstacle := pipelines.obstacle(pipeline, model):

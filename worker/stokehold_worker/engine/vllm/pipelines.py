@@ -27,6 +27,16 @@ _PLAIN_TRANSFORMER = (
     "unpad_inputs",
 )
 _OLD_PACKAGE = "sentence_transformers.models."
+_PLAIN_ENCODER = re.compile(r"(Bert|Roberta|XLMRoberta|ModernBert)(Model|ForMaskedLM)")
+_MEAN = {"pooling_mode": "mean"}
+
+
+def with_default_pooling(pipeline: Pipeline, model: ModelSettings) -> Pipeline:
+    """sentence-transformers gives an encoder with no modules the mean. vLLM would take its first token."""
+    if pipeline.modules or is_set_up_by_hand(model) or not _PLAIN_ENCODER.fullmatch(pipeline.architecture):
+        return pipeline
+    modules = [Module(f"{_OLD_PACKAGE}Transformer", "", {}), Module(f"{_OLD_PACKAGE}Pooling", "", _MEAN)]
+    return replace(pipeline, modules=modules)
 
 
 def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
