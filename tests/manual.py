@@ -23,5 +23,6 @@ def examples(page, language, swaps=None):
 
 def run_python(code, **names):
     """The names that the code leaves behind."""
+    names["__name__"] = "example"  # Celery names a task after its module
     exec(compile(code, "an example", "exec"), names)
     return names
