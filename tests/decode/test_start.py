@@ -59,6 +59,7 @@ def test_the_operators_own_sizes_win(filled_in):
         ({}, {"fast_decode": False}, "fast_decode is off"),
         ({"enable_lora": True}, {}, "it has LoRA adapters"),
         ({"tensor_parallel_size": 2}, {}, "it spans several GPUs"),
+        ({"distributed_executor_backend": "mp"}, {}, "its model runs in another process"),
         ({"max_num_seqs": 8}, {}, "its batch or its context is too small"),
     ],
 )
@@ -76,13 +77,16 @@ def test_after_a_failed_start_the_next_is_stock(filled_in, monkeypatch):
 class Llm:
     """Its answers' logprobs are off by `always`, and by `in_a_crowd` more when many run together."""
 
-    def __init__(self, always, in_a_crowd):
+    def __init__(self, always, in_a_crowd, bursts=5):
+        self.bursts = bursts
         self._always, self._in_a_crowd, self._running = always, in_a_crowd, 0
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(worker_cls=decode._WORKER))
         self.model_config = SimpleNamespace(get_vocab_size=lambda: 100)
         self.output_processor = SimpleNamespace(process_outputs=None, request_states={})
 
     async def collective_rpc(self, method, args=()):
+        if method == "decode_counts":
+            return [{"bursts": self.bursts, "sharing": 0}]
         return [{"bursts": None, "sharing": "its prefix cache is off"}]
 
     async def generate(self, prompt, sampling, name):
@@ -105,6 +109,11 @@ async def test_the_check_allows_rounding_and_the_log_says_what_is_in_use(caplog,
         "chat takes several decode steps a pass",
         "chat never attends to a shared prefix once, as its prefix cache is off",
     ]
+
+
+async def test_a_check_that_met_no_burst_says_so(caplog):
+    await decode.attach(Llm(0, 0, bursts=0), ModelSettings(name="chat", model="it"))
+    assert "chat gave the check at start no chance to try bursts" in caplog.messages
 
 
 async def test_a_difference_fails_the_start_but_not_for_good():

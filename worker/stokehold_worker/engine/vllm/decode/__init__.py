@@ -74,6 +74,9 @@ async def attach(llm: Any, model: ModelSettings) -> None:
             raise StartFailure(f"{_SPEEDUP} failed its check: {error!r}", fatal=False) from error
         if difference:
             raise StartFailure(f"{_SPEEDUP} differs from stock vLLM: {difference}", fatal=False)
+        [uses] = await llm.collective_rpc("decode_counts")
+        for way in (way for way in _WAYS if not obstacles[way] and not uses[way]):
+            logger.warning("%s gave the check at start no chance to try %s", model.name, way)
     for way, deed in _WAYS.items():
         if obstacles[way]:
             logger.info("%s never %s, as %s", model.name, deed, obstacles[way])

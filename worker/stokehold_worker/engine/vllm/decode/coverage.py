@@ -21,6 +21,9 @@ def why_stock(arguments: Any, model: Any) -> str | None:
             arguments.scheduler_cls or arguments.worker_cls != "auto"
         ),
         "it spans several GPUs": any(getattr(arguments, f"{part}_parallel_size") > 1 for part in parts),
+        "its model runs in another process than its scheduler": (
+            arguments.distributed_executor_backend not in (None, "uni")
+        ),
         "it has LoRA adapters": arguments.enable_lora,
         "it decodes speculatively": arguments.speculative_config or arguments.spec_method,
         "it moves its KV cache elsewhere": arguments.kv_transfer_config or arguments.kv_offloading_size,
