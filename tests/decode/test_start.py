@@ -112,6 +112,7 @@ async def test_the_check_allows_rounding_and_the_log_says_what_is_in_use(caplog,
 
 
 async def test_a_check_that_met_no_burst_says_so(caplog):
+    caplog.set_level(logging.INFO, decode.__name__)
     await decode.attach(Llm(0, 0, bursts=0), ModelSettings(name="chat", model="it"))
     assert "chat gave the check at start no chance to try bursts" in caplog.messages
 

@@ -282,3 +282,7 @@ def test_no_prompt_or_answer_reaches_the_log(chat):
         chat.generate([{"role": "user", "content": "Zanzibar " * 2000}])
     assert "vllm" in chat.supervisor.log()
     assert "Zanzibar" not in chat.supervisor.log()
+
+
+def test_the_log_says_why_an_engine_does_not_decode_fast(chat):
+    assert "chat decodes as stock vLLM does, as it has no NVIDIA GPU" in chat.supervisor.log()

@@ -86,6 +86,7 @@ class VllmEngine:
 
             if imports_early:
                 early_import.hand_to_vllm()
+        with environment.log_levels_kept():  # apart from the imports, so that what the start logs is shown
             serving = await self._resources.enter_async_context(serve(self._model, source, pipeline))
         self._llm, self._tokens = serving.llm, serving.tokens
         self._loras = Loras(serving, source)
