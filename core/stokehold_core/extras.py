@@ -12,7 +12,7 @@ MODULES = {
     "bulk": _BULK,
     "documents": (
         *("pypdfium2", "mammoth", "turbohtml", "anydoc", "lxml", "roman_numerals", "w3lib", "PIL"),
-        *("python_calamine", "ijson", "tokenizers"),
+        *("python_calamine_plus", "xlfmt", "xlrd", "tokenizers"),
     ),
     "worker": _WORKER,
     "audio": ("av", "soundfile"),

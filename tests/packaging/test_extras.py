@@ -2,8 +2,14 @@
 
 import subprocess
 import sys
+import tomllib
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from stokehold import Client, StokeholdError
 from stokehold_core.extras import MODULES
@@ -20,6 +26,31 @@ def on_a_base_install(code, *arguments):
     ran = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert ran.returncode == 1, ran.stderr
     return ran.stderr
+
+
+def brought_by(extra):
+    """The distributions that installing an extra installs."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    declared = project["optional-dependencies"]
+    seen, pending = set(), [("stokehold", extra)]
+    while pending:
+        name, extra = wanted = pending.pop()
+        if wanted in seen:
+            continue
+        seen.add(wanted)
+        with suppress(metadata.PackageNotFoundError):
+            lines = declared.get(extra) if name == "stokehold" else metadata.requires(name)
+            for need in map(Requirement, lines or []):
+                if not need.marker or need.marker.evaluate({"extra": extra}):
+                    pending += [(canonicalize_name(need.name), one) for one in ("", *need.extras)]
+    return {name for name, _ in seen}
+
+
+def test_each_extra_brings_the_modules_that_are_looked_for():
+    owners = metadata.packages_distributions() | {"vllm": ["vllm"]}  # its CPU builds go by other names
+    for extra, modules in MODULES.items():
+        brought = brought_by(extra)
+        assert [one for one in modules if brought.isdisjoint(map(canonicalize_name, owners[one]))] == []
 
 
 def test_importing_the_test_fleets_names_the_testing_extra():
