@@ -19,7 +19,7 @@ VIOLATIONS = (
 
 # There is one of these for a fleet or a model, however many jobs pass.
 _FLEET_KEYS = re.compile(
-    r"stokehold:(models|registered|removed|scan|workers|clock|failed|(model|samples|history):.+)"
+    r"stokehold:(models|registered|removed|(chord-)?scan|workers|clock|failed|(model|samples|history):.+)"
     r"|_kombu\.binding.+"
 )
 _DEATHS_OF_A_KILLER = 3

@@ -168,7 +168,7 @@ def test_ctrl_c_cancels_the_job(launch):
 def test_a_missing_extra_is_named(stokehold, monkeypatch, command, module):
     monkeypatch.setitem(sys.modules, module, None)
     ran = stokehold(command)
-    assert ran.code == 1 and f"'.[{command}]'" in ran.err
+    assert ran.code == 1 and f"'stokehold[{command}]'" in ran.err
 
 
 @ONCE

@@ -11,6 +11,8 @@ from collections import deque
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from redis.asyncio import Redis
+
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.context import Context
@@ -134,6 +136,8 @@ class Worker:
 
 class Simulation:
     """Runs until every job is done. It stands in for the store."""
+
+    redis = Redis()  # never connected: a simulated model has no commit to look up
 
     def __init__(self, arrivals, max_wait=120):
         self._clock = VirtualClock()

@@ -76,9 +76,9 @@ def test_a_run_scores_as_single_jobs_do(rank, tmp_path):
 
 def assert_passes_bulk_jobs(submit):
     """Each bulk job is slow to tokenise, and is then cut to almost nothing."""
-    bulk = [submit("word " * 100_000, truncate_prompt_tokens=8, priority="bulk") for _ in range(40)]
+    bulk = [submit("word " * 100_000, truncate_prompt_tokens=48, priority="bulk") for _ in range(40)]
     eventually(lambda: bulk[-1].status().state != "queued")
-    submit("word " * 1000, truncate_prompt_tokens=8).result(PATIENCE)
+    submit("word " * 1000, truncate_prompt_tokens=48).result(PATIENCE)
     unfinished = sum(job.cancel() for job in reversed(bulk))
     assert unfinished > len(bulk) / 2
 

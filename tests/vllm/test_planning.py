@@ -23,7 +23,8 @@ def document(seed):
 def test_several_questions_compute_their_document_once(chat, tmp_path):
     rows = [{"text": document(country), "country": country} for country in list(CITIES)[:2]]
     ask = {"capital": "{text}" + QUESTIONS[0], "language": "{text}" + QUESTIONS[1]}
-    summary = chat.client.run(rows, tmp_path / "out", model=chat.name, ask=ask, temperature=0, max_tokens=1)
+    options = {"model": chat.name, "chat": False, "temperature": 0, "max_tokens": 1}
+    summary = chat.client.run(rows, tmp_path / "out", ask=ask, **options)
     assert summary.cached_tokens == len(rows) * BLOCK
     for row, answered in zip(rows, records(tmp_path / "out"), strict=True):
         for name, template in ask.items():
@@ -42,7 +43,7 @@ def test_grouped_ungrouped_and_killed_runs_give_the_same_rows(chat, tmp_path):
     def run(name, *more):
         words = [tmp_path / "in", "-o", tmp_path / f"{name}.jsonl", "--model", chat.name, "--keep", "id"]
         words += ["-p", "temperature=0", "-p", "max_tokens=3", "-p", f"cache_salt={name}", "--batch-size", 2]
-        return command(chat.redis_url, *words, "--json", *more)
+        return command(chat.redis_url, *words, "--no-chat", "--json", *more)
 
     def to_the_end(name, *more):
         with run(name, *more) as process:
