@@ -73,7 +73,7 @@ async def test_roberta_with_cls_pooling_matches_transformers_until_its_engine_di
     texts = [*TEXTS, " word" * 510]  # the last reaches the model's last position
     expected = np.array([states[0] for states in hidden_states(tmp_path, texts)])
     others = set(psutil.Process().children())
-    async with started(tmp_path, pooler_config={"use_activation": False}) as engine:
+    async with started(tmp_path, pooler_config={"pooling_type": "CLS", "use_activation": False}) as engine:
         with no_ordinary_requests(engine):
             np.testing.assert_allclose((await embed(engine, texts)).vectors, expected, atol=1e-4)
         await assert_paths_agree(engine, texts, truncate_prompt_tokens=5, normalize=True)
