@@ -11,6 +11,7 @@ import pytest
 from stokehold import InvalidRequest
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.plan.prefixes import sort_keys
+from stokehold.bulk.read.chunks import CHUNK_ROWS
 from stokehold.bulk.read.prompts import NOT_ASKED, Prompts
 from stokehold.bulk.read.readers import DataReader
 from tests.bulk.files import jsonl, parquet
@@ -76,6 +77,12 @@ def test_a_system_message_takes_columns_and_keeps_its_other_braces(tmp_path, sys
 def test_a_null_in_a_system_message_fails_its_row(tmp_path):
     source = parquet(tmp_path / "a.parquet", text=["Hi", "Hi"], persona=[None, 7])
     assert system_messages(source, "Be {persona}") == ["persona is missing or null", "Be 7"]
+
+
+def test_a_key_that_only_late_rows_have_is_not_left_in_a_system_message_unnoticed(tmp_path):
+    rows = [{"text": "Hi"}] * 2 * CHUNK_ROWS + [{"text": "Hi", "persona": "pirate"}, {"text": "Hi"}]
+    *_, late, without = system_messages(jsonl(tmp_path / "a.jsonl", *rows), "Be {persona}")
+    assert "names persona, which the first rows lack" in late and without == "Be {persona}"
 
 
 def test_a_file_that_lacks_the_system_messages_column_is_refused(tmp_path):

@@ -140,6 +140,9 @@ class Prompts:
         return rows
 
     def _system_messages(self, chunk: Chunk) -> Iterator[str | None]:
+        for name in self.system_names:
+            if name not in self.system_columns:
+                _refuse_late_key(chunk, name)
         if not self.system_columns:
             return repeat(self._options.system)
         pieces: list[Iterator[str]] = []
@@ -210,6 +213,15 @@ def _mark_missing(chunk: Chunk, name: str, values: list[Any], *, may_be_empty: b
         elif isinstance(value, str | list | dict) and not value and not may_be_empty:
             chunk.unreadable.setdefault(index, f"{name} is empty")
     return values
+
+
+def _refuse_late_key(chunk: Chunk, name: str) -> None:
+    """A JSON file's columns are those of its first rows, which were sent with these braces as text."""
+    if isinstance(chunk.data, list) and find(name, chunk.columns):
+        reason = f"the system message names {name}, which the first rows lack: give it to every row"
+        for index, value in enumerate(chunk.typed_values(name)):
+            if not is_null(value):
+                chunk.unreadable.setdefault(index, reason)
 
 
 def _conversations(chunk: Chunk) -> list[Any]:
