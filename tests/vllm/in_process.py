@@ -1,6 +1,7 @@
 """A pooling engine in the test's own process, where both of its paths can be reached."""
 
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -24,7 +25,9 @@ TEXTS = [
 async def started(model, packed=True, backend="vllm", **arguments):
     """`packed` is what the engine is expected to be."""
     lean = {"max_num_seqs": 8, "max_num_batched_tokens": 1024}
-    with mock.patch.dict(os.environ):  # a start sets variables, which later workers must not inherit
+    gc.collect()  # the engines of earlier tests
+    # A start sets variables, which later workers must not inherit. It also freezes all objects for good.
+    with mock.patch.dict(os.environ), mock.patch("gc.freeze"):
         engine = await start_engine(
             ModelSettings(name="test", model=str(model), backend=backend, engine=lean | arguments)
         )
