@@ -40,3 +40,9 @@ def over_each_transport(fleet, address_of, monkeypatch):
     with Client(address_of(fleet.url)) as client:
         monkeypatch.setattr(fleet, "client", client)
         yield
+
+
+@pytest.fixture(params=["out", "out.jsonl", "out.csv"])
+def output(request, tmp_path):
+    """A place for each format of output in turn."""
+    return tmp_path / request.param

@@ -10,11 +10,6 @@ ROWS = ["a END", "a b c END", "b END", "a b c d e f g END"]
 OPTIONS = {"model": "m", "task": "generate", "stop": " END"}
 
 
-@pytest.fixture(params=["out", "out.jsonl", "out.csv"])
-def output(request, tmp_path):
-    return tmp_path / request.param
-
-
 @pytest.mark.parametrize("option", ["retry_failed", "update"])
 def test_only_the_cut_answers_run_again_with_a_larger_limit(fleet, output, option):
     assert [fleet.client.run(ROWS, output, **OPTIONS, max_tokens=2).cut for _ in "12"] == [2, 2]

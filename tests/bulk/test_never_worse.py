@@ -19,11 +19,6 @@ from tests.bulk.files import TOO_LONG, column, jsonl, records, texts
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}
 
 
-@pytest.fixture(params=["out", "out.jsonl", "out.csv"])
-def output(request, tmp_path):
-    return tmp_path / request.param
-
-
 @pytest.fixture
 def run(fleet):
     return lambda rows, output, **options: fleet.client.run(rows, output, **GREEDY | options)

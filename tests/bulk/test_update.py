@@ -19,11 +19,6 @@ from tests.support import eventually, fake_model, runs
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}
 
 
-@pytest.fixture(params=["out", "out.jsonl", "out.csv"])
-def output(request, tmp_path):
-    return tmp_path / request.param
-
-
 @pytest.fixture
 def update(fleet):
     """Gives the summary, and how many rows reached the engine."""
