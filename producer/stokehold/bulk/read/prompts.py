@@ -140,9 +140,7 @@ class Prompts:
         return rows
 
     def _system_messages(self, chunk: Chunk) -> Iterator[str | None]:
-        for name in self.system_names:
-            if name not in self.system_columns:
-                _refuse_late_key(chunk, name)
+        _refuse_late_keys(chunk, [name for name in self.system_names if name not in self.system_columns])
         if not self.system_columns:
             return repeat(self._options.system)
         pieces: list[Iterator[str]] = []
@@ -215,9 +213,12 @@ def _mark_missing(chunk: Chunk, name: str, values: list[Any], *, may_be_empty: b
     return values
 
 
-def _refuse_late_key(chunk: Chunk, name: str) -> None:
+def _refuse_late_keys(chunk: Chunk, names: list[str]) -> None:
     """A JSON file's columns are those of its first rows, which were sent with these braces as text."""
-    if isinstance(chunk.data, list) and find(name, chunk.columns):
+    if not (names and isinstance(chunk.data, list)):
+        return
+    keys = chunk.columns
+    for name in (name for name in names if find(name, keys)):
         reason = f"the system message names {name}, which the first rows lack: give it to every row"
         for index, value in enumerate(chunk.typed_values(name)):
             if not is_null(value):
