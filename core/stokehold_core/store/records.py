@@ -101,6 +101,5 @@ class Outcome:
     code: ErrorCode | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    rows: dict[str, int] | None = (
-        None  # of a bulk task: how many "succeeded", and how many have each error code
-    )
+    # Of a bulk task: how many "succeeded", and how many have each error code.
+    rows: dict[str, int] | None = None

@@ -8,9 +8,8 @@ from stokehold.bulk.work import Rows, Target
 from stokehold_core.jobs.limits import MAX_INPUTS
 from stokehold_core.jobs.status import EngineInfo, ModelStatus
 
-WINDOW_BYTES = (
-    2**28
-)  # of inputs, kept columns and expected vectors, which bounds the runner's memory and Redis's
+# Of inputs, kept columns and expected vectors. It bounds the runner's memory and Redis's.
+WINDOW_BYTES = 2**28
 
 _UNKNOWN_ENGINE = EngineInfo(slots=256)
 _TASK_VECTOR_BYTES = 2**24

@@ -21,9 +21,8 @@ class Failures:
         self.is_final = False  # no retry can cure it
         self.at_start: str | None = None  # the cause of the latest failed start
         self.last_death: Death | None = None
-        self.withheld: dict[
-            str, str
-        ] = {}  # each speed-up that it starts without, and the failure that it met
+        # Each speed-up that it starts without, and the failure that it met.
+        self.withheld: dict[str, str] = {}
         self._worker, self._count = worker, 0
         self._log = logging.LoggerAdapter(logger, {"worker": worker})
 

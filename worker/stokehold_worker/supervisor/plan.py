@@ -30,9 +30,8 @@ class Layout:
 
     fleet: Fleet
     placements: list[Placement]
-    commits: dict[str, str] = field(
-        default_factory=dict
-    )  # by branch; the first layout's come as models start
+    # By branch. The first layout's come as models start.
+    commits: dict[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
