@@ -1,0 +1,1 @@
+"""What a run does to its rows. Each step takes batches and gives batches."""
