@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stokehold.remote.store import SUBSCRIBED
+from stokehold.remote.connection import SUBSCRIBED
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.store.subscriptions import Subscriptions
 

@@ -4,13 +4,15 @@ import math
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from stokehold.coalescer import Coalescer
-from stokehold.session import Session
+from stokehold.direct import RedisSession
+from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.errors import QueueFull, Unavailable
+from stokehold_core.jobs.status import PRIORITY_STEPS, Priority
 from stokehold_core.settings.fleet import Fleet
 from stokehold_gateway.auth import Caller
 from stokehold_gateway.http.errors import HttpError
@@ -22,7 +24,7 @@ from stokehold_gateway.sweeper import Sweeper
 class Gateway:
     def __init__(self, fleet: Fleet, redis_url: str, data_dir: Path) -> None:
         self.redis_url, self.data_dir = redis_url, data_dir
-        self.session = Session(redis_url)
+        self.session = RedisSession(redis_url, self.job_options)
         self.store = self.session.store
         self.sweeper = Sweeper(self.store)
         self.relay = Relay(redis_url)
@@ -34,6 +36,13 @@ class Gateway:
         self.fleet = fleet
         self.only_model = next(iter(fleet.models)) if len(fleet.models) == 1 else None
         self.adapters = _adapters(fleet)
+
+    def job_options(self, tenant: str, priority: Priority = "normal", **given: Any) -> JobOptions:
+        """The options of every job that a caller submits or replays, within its tenant's limits."""
+        if limits := self.fleet.gateway.tenants.get(tenant):
+            priority = max(priority, limits.max_priority, key=PRIORITY_STEPS.__getitem__)
+            given["max_tenant_backlog"] = limits.max_backlog
+        return JobOptions(tenant=tenant, priority=priority, **given)
 
     async def spend(self, caller: Caller) -> None:
         """Count a request that submits work against its tenant's rate, or refuse it."""

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 import orjson
 
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
-from stokehold_core.store import Store
 from stokehold_core.store.records import Snapshot
 
 _RECONNECT_SECONDS = 0.25
@@ -96,9 +95,9 @@ class Mailbox:
 class Listener:
     """Fills the mailboxes that someone still holds. Notifications for the others are dropped."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, listen: Callable[..., Awaitable[None]]) -> None:
         self.name = secrets.token_hex(8)
-        self._store = store
+        self._listen_to_store = listen
         self._mailboxes: WeakValueDictionary[str, Mailbox] = WeakValueDictionary()
         self._task: asyncio.Task[None] | None = None
 
@@ -118,7 +117,7 @@ class Listener:
     async def _listen(self) -> None:
         while True:
             with suppress(StokeholdError):
-                await self._store.listen(self.name, self._doubt_all, self._on_message)
+                await self._listen_to_store(self.name, self._doubt_all, self._on_message)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _doubt_all(self) -> None:

@@ -1,37 +1,33 @@
-"""One event loop's link to the fleet. The clients, the gateway and the bulk runner all work through it."""
+"""One event loop's link to the fleet. The clients, the gateway and the bulk runner all work through it.
+
+Waiting and streaming are here. The rest is in `direct` for Redis, and in `remote` for a gateway.
+"""
 
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import replace
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol, Self, TypeVar
 
-import orjson
 from redis.asyncio.retry import Retry
 from redis.backoff import ExponentialBackoff
 
 from stokehold.coalescer import Coalescer
 from stokehold.listener import Listener, Mailbox
-from stokehold.replay import as_submitted
 from stokehold.streams import Cursor
-from stokehold.waiting import explain_wait
-from stokehold_core.celery.messages import JobOptions, make_order
-from stokehold_core.celery.outcomes import failure_in, result_in
-from stokehold_core.connection import translating
-from stokehold_core.jobs.errors import InvalidRequest, QueueFull, ResultTimeout, Unavailable, UnknownModel
+from stokehold_core.celery.messages import JobOptions
+from stokehold_core.celery.outcomes import result_in
+from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout, Unavailable, UnknownModel
 from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Request
-from stokehold_core.jobs.status import JobStatus
+from stokehold_core.jobs.status import FailedJob, JobStatus, ModelStatus, TenantUsage, UnownedQueue
 from stokehold_core.jobs.validation import unknown
-from stokehold_core.store import Store
-from stokehold_core.store.pausing import set_paused
-from stokehold_core.store.records import Order, Registration, Snapshot
+from stokehold_core.store.records import Registration, Snapshot
 from stokehold_core.store.registry import by_name
-from stokehold_core.store.runs import RunProgress, recent_runs, report_run
-from stokehold_core.store.selection import Selection, check_not_empty
-from stokehold_core.store.store import Verdict, unknown_job
+from stokehold_core.store.runs import RunProgress
+from stokehold_core.store.store import unknown_job
 
 T = TypeVar("T")
 
@@ -40,20 +36,36 @@ _RETRY_SECONDS = 3  # long enough for Redis to restart, short enough for a web r
 _RETRY = Retry(ExponentialBackoff(cap=0.25, base=0.01), retries=-1, supported_errors=(Unavailable,))
 
 
-class Session(AbstractAsyncContextManager["Session"]):
-    def __init__(self, store: Store | str) -> None:
-        """`store` may be the URL of its Redis."""
-        self.store = Store(store) if isinstance(store, str) else store
-        self._listener = Listener(self.store)
-        self._submit: Coalescer[Order, tuple[Verdict, str]] = Coalescer(
-            lambda orders: self._retrying(lambda: self.store.submit(orders, self._listener.name))
-        )
+class JobStore(Protocol):
+    """The part of `Store` that a gateway offers too."""
+
+    async def models(self) -> list[Registration]: ...
+    async def survey(self, *names: str) -> list[ModelStatus]: ...
+    async def read(self, jobs: Sequence[tuple[str, bool]], watcher: str) -> list[Snapshot | None]: ...
+    async def listen(
+        self, watcher: str, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
+    ) -> None: ...
+    async def cancel(self, job_id: str, call_name: str) -> bool: ...
+    async def forget(self, job_ids: Iterable[str]) -> None: ...
+    async def failed(self, limit: int) -> list[FailedJob]: ...
+    async def usage(self, days: int) -> list[TenantUsage]: ...
+    async def unowned_queues(self) -> list[UnownedQueue]: ...
+    async def close(self) -> None: ...
+
+
+class Session(ABC):
+    def __init__(self, store: JobStore) -> None:
+        self.store = store
+        self._listener = Listener(store.listen)
         self._read: Coalescer[tuple[str, bool], Snapshot | None] = Coalescer(
             lambda jobs: self._retrying(lambda: self.store.read(jobs, self._listener.name))
         )
         self._load_models: Coalescer[None, None] = Coalescer(self._reload_models)
         self._models: dict[str, Registration] = {}
         self._models_loaded = 0.0
+
+    async def __aenter__(self) -> Self:
+        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -82,20 +94,6 @@ class Session(AbstractAsyncContextManager["Session"]):
             self._models = by_name(models)
         self._models_loaded = time.monotonic()
         return callers
-
-    async def submit(self, model: str, request: Request, options: JobOptions) -> Mailbox:
-        """Returns once the job is stored. While its mailbox is held, its notifications are kept."""
-        order = make_order(await self.model(model), request, options)
-        mailbox = self._listener.mailbox(order.id, is_new=True)
-        verdict, detail = await self._submit(order, len(order.message) + len(order.body))
-        if verdict == "removed":  # the name is now unknown, or another model's alias
-            self._models = {name: known for name, known in self._models.items() if known.name != detail}
-            return await self.submit(model, request, options)
-        if verdict == "full":
-            raise QueueFull(detail)
-        if verdict == "conflict":
-            raise InvalidRequest(f"this idempotency_key belongs to job {detail}, which has another body")
-        return mailbox if verdict == "accepted" else self.mailbox(detail)
 
     def mailbox(self, job_id: str) -> Mailbox:
         return self._listener.mailbox(job_id)
@@ -146,68 +144,44 @@ class Session(AbstractAsyncContextManager["Session"]):
             raise unknown_job(job_id)
         return snapshot
 
-    async def status(self, job_id: str) -> JobStatus:
-        snapshot = await self.snapshot(job_id)
-        record = snapshot.record
-        wait = await explain_wait(self.store, job_id, record) if record["state"] == "queued" else {}
-        return JobStatus(
-            id=job_id,
-            state=record["state"],
-            model=record["model"],
-            kind=record["task"].removeprefix("stokehold."),
-            tenant=record["tenant"],
-            submitted_at=record["at"],
-            attempts=record["attempts"],
-            worker=record.get("worker"),
-            error=failure_in(snapshot.outcome) if snapshot.outcome else None,
-            metadata=orjson.loads(record.get("metadata", "null")),
-            **wait,
-        )
-
     async def cancel(self, job_id: str) -> bool:
         call_name = secrets.token_hex(4)
         return await self._retrying(lambda: self.store.cancel(checked_id(job_id), call_name))
 
-    async def jobs(self, filter: JobFilter, limit: int, after: str | None) -> JobPage:
-        return await (await Selection.of(self.store, filter)).page(limit, after)
+    @abstractmethod
+    async def submit(self, model: str, request: Request, options: JobOptions) -> Mailbox:
+        """Returns once the job is stored. While its mailbox is held, its notifications are kept."""
 
-    async def cancel_jobs(self, filter: JobFilter, dry_run: bool) -> Cancellation:
-        check_not_empty(filter)
-        return await (await Selection.of(self.store, filter)).cancel(dry_run=dry_run)
+    @abstractmethod
+    async def replay(self, job_id: str) -> str:
+        """Submit a failed job again, and return the new job's id. The old one keeps its outcome."""
 
-    async def set_paused(self, name: str, paused: bool) -> bool:
-        return await set_paused(self.store, name, paused)
+    @abstractmethod
+    async def status(self, job_id: str) -> JobStatus: ...
 
-    @translating
+    @abstractmethod
+    async def jobs(self, filter: JobFilter, limit: int, after: str | None) -> JobPage: ...
+
+    @abstractmethod
+    async def cancel_jobs(self, filter: JobFilter, dry_run: bool) -> Cancellation: ...
+
+    @abstractmethod
+    async def set_paused(self, name: str, paused: bool) -> bool: ...
+
+    @abstractmethod
     async def remove(self, model: str) -> int:
         """End a model, and tell the canvases of its tasks. Returns how many jobs that cancelled."""
-        from stokehold_core.celery.canvas import end_removed_canvases  # importing Celery is slow
 
-        try:
-            return await self.store.remove(model)
-        finally:  # even if the model is gone, since an earlier call may have been interrupted
-            await asyncio.to_thread(end_removed_canvases, self.store.url)
-
+    @abstractmethod
     async def report_run(self, run: RunProgress) -> bool:
         """Tell the fleet page and the autoscaler. Returns whether the run is asked to stop."""
-        return await report_run(self.store, run)
 
-    async def runs(self) -> list[RunProgress]:
-        return await recent_runs(self.store)
+    @abstractmethod
+    async def runs(self) -> list[RunProgress]: ...
 
+    @abstractmethod
     async def warnings(self) -> list[str]:
         """What an operator should know of Redis."""
-        full = await self.store.why_full()
-        return ([full] if full else []) + await self.store.risks()
-
-    async def replay(self, job_id: str, *, max_tenant_backlog: int | None = None) -> str:
-        """Submit a failed job again, and return the new job's id. The old one keeps its outcome."""
-        record = (await self.snapshot(job_id)).record
-        request, options = await as_submitted(self.store, job_id, record)
-        options = replace(options, max_tenant_backlog=max_tenant_backlog)
-        mailbox = await self.submit(record["model"], request, options)
-        await self.store.mark_replayed(job_id)
-        return mailbox.job_id
 
     async def _retrying(self, call: Callable[[], Awaitable[T]]) -> T:
         give_up = time.monotonic() + self._patience()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stokehold.session import JobStore
 from stokehold_core.jobs.status import ModelStatus
 from stokehold_core.store import Store
 from stokehold_core.store.records import JobRecord
@@ -24,7 +25,7 @@ async def explain_wait(store: Store, job_id: str, record: JobRecord) -> dict[str
     return {"position": position, "reason": f"no worker is up for model {record['model']}"}
 
 
-async def why_held(store: Store, name: str) -> str | None:
+async def why_held(store: JobStore, name: str) -> str | None:
     """What keeps jobs from a model, an alias or a worker, if anything does."""
     for model in await store.survey():
         workers = [worker for worker in model.workers if worker.name == name]

@@ -7,7 +7,7 @@ from stokehold import InvalidRequest, UnknownModel
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.read.batch_check import check_batch
 from stokehold.bulk.runner import run_batch
-from stokehold.session import Session
+from stokehold.direct import RedisSession
 from tests.bulk.files import TOO_LONG, column, jsonl, records
 from tests.support import fake_model
 
@@ -43,7 +43,7 @@ def test_bad_lines_fail_alone_with_their_line_numbers(fleet, tmp_path):
 
 async def test_validation_names_the_same_lines(fleet, tmp_path):
     more = [line("a"), line("e", model="other"), line("f", "/v1/embeddings"), line("g", temperature="warm")]
-    async with Session(fleet.url) as session:
+    async with RedisSession(fleet.url) as session:
         check = await check_batch(session, str(jsonl(tmp_path / "file", *MIXED, *more)), endpoint=CHAT)
     assert [(problem.line, problem.code) for problem in check.problems] == [
         (2, "invalid_url"),
@@ -107,7 +107,7 @@ def test_the_runs_model_stands_in_for_one_that_the_fleet_lacks(fleet, tmp_path):
 
 async def test_batch_runners_that_overlap_leave_each_row_once(fleet, tmp_path):
     source, output = jsonl(tmp_path / "a.jsonl", *(line(f"r{n}") for n in range(50))), tmp_path / "out.jsonl"
-    async with Session(fleet.url) as session:
+    async with RedisSession(fleet.url) as session:
         runs = [run_batch(session, source, output, RunOptions(), None, asyncio.Event()) for _ in range(2)]
         assert any(
             getattr(end, "complete", False) for end in await asyncio.gather(*runs, return_exceptions=True)
@@ -119,7 +119,7 @@ async def test_stopping_keeps_finished_rows_and_frees_the_rest(redis_server, sup
     supervise(m=fake_model({"token_seconds": 0.01}, aliases=["gpt-4o-mini"]))
     source = jsonl(tmp_path / "a.jsonl", line("slow", max_tokens=10**5), line("quick"))
     stop, output = asyncio.Event(), tmp_path / "out.jsonl"
-    async with Session(redis_server.url) as session:
+    async with RedisSession(redis_server.url) as session:
         for _ in range(2):  # the second finds `stop` set, and only gathers
             summary = await run_batch(
                 session,

@@ -8,7 +8,7 @@ from stokehold import AsyncClient, JobFailed
 from stokehold.background import blocking
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.runner import run_batch
-from stokehold.session import Session
+from stokehold.direct import RedisSession
 from stokehold_core.connection import connect
 from stokehold_core.services.metrics import MAX_TENANT_SERIES, fleet_metrics
 from stokehold_core.store import Store
@@ -87,7 +87,7 @@ async def test_runs_and_batches_export_the_rows_that_they_have_not_queued(
     body = {"model": "m", "prompt": "a"}
     lines = (json.dumps({"custom_id": str(n), "url": "/v1/completions", "body": body}) for n in range(4000))
     (tmp_path / "batch.jsonl").write_text("\n".join(lines))
-    async with AsyncClient(redis_server.url) as client, Session(redis_server.url) as session:
+    async with AsyncClient(redis_server.url) as client, RedisSession(redis_server.url) as session:
         source, output = str(tmp_path / "batch.jsonl"), str(tmp_path / "out.jsonl")
         runs = asyncio.gather(
             client.run(["a"] * 10**6, tmp_path / "out", model="m", task="embed"),

@@ -6,8 +6,8 @@ import psutil
 
 from benchmarks.chaos.fleet import is_alive
 from stokehold.background import blocking
+from stokehold.direct import RedisSession
 from stokehold.local import survey
-from stokehold.session import Session
 from tests.support import PATIENCE, eventually, runs
 
 LEASE = 3  # seconds: short, but a live worker on a loaded machine still renews it in time
@@ -61,7 +61,7 @@ def restarts(url, model="chat"):
 
 def in_session(url, call):
     async def run():
-        async with Session(url) as session:
+        async with RedisSession(url) as session:
             return await call(session)
 
     return blocking(run)

@@ -6,8 +6,8 @@ import pytest
 
 from stokehold import AsyncClient, JobCancelled, JobExpired
 from stokehold.background import blocking
+from stokehold.direct import RedisSession
 from stokehold.local import survey
-from stokehold.session import Session
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.connection import connect
 from stokehold_core.jobs.requests import RowsRequest
@@ -38,7 +38,7 @@ def test_tokens_are_counted_by_tenant_and_model(warm, fleet):
     warm.embed("slow", "a b c", tenant="team:one").result(PATIENCE)
 
     async def usage():
-        async with Session(fleet.redis_url) as session:
+        async with RedisSession(fleet.redis_url) as session:
             return await session.store.usage()
 
     used = [
@@ -49,7 +49,7 @@ def test_tokens_are_counted_by_tenant_and_model(warm, fleet):
 
 async def test_an_interactive_job_passes_bulk_work_that_fills_the_engine(redis_server, supervise):
     supervise(m=fake_model({"token_seconds": 0.05}, slots=8))
-    async with Session(redis_server.url) as session, AsyncClient(redis_server.url) as client:
+    async with RedisSession(redis_server.url) as session, AsyncClient(redis_server.url) as client:
         for _ in range(3):
             await session.submit("m", RowsRequest("generate", ["a"] * 20, ENDLESS), JobOptions("bulk"))
         await asyncio.to_thread(eventually, lambda: survey(redis_server.url)["m"].running)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stokehold.session import Session
+from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import RowsResult
@@ -10,7 +10,7 @@ from tests.support import PATIENCE
 
 
 async def answer(fleet, rows):
-    async with Session(fleet.redis_url) as session:
+    async with RedisSession(fleet.redis_url) as session:
         job_id = (await session.submit("quick", rows, JobOptions("bulk"))).job_id
         result = RowsResult.model_validate(await session.result(job_id, PATIENCE))
         await session.store.forget([job_id])

@@ -6,7 +6,7 @@ import pytest
 
 from stokehold import JobExpired, QueueFull
 from stokehold.background import blocking
-from stokehold.session import Session
+from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.requests import GenerateRequest
 from tests.support import eventually
@@ -16,7 +16,7 @@ def submit_all(bench, options):
     """The ids of jobs submitted with these JobOptions."""
 
     async def submit():
-        async with Session(bench.url) as session:
+        async with RedisSession(bench.url) as session:
             request = GenerateRequest.parse("a")
             return await asyncio.gather(*(session.submit("m", request, one) for one in options))
 

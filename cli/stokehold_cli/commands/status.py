@@ -119,10 +119,10 @@ def remove(
 def ask(redis_url: str | None, data_dir: Path | None, question: Callable[["Session"], Awaitable[T]]) -> T:
     import asyncio
 
-    from stokehold.address import Address
+    from stokehold.link import Link
 
     async def asked() -> T:
-        async with Address(redis_url, data_dir).open_session() as session:
+        async with Link(redis_url, data_dir).open_session() as session:
             return await question(session)
 
     return asyncio.run(asked())

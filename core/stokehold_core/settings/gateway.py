@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PositiveInt
 
 from stokehold_core.jobs.limits import MAX_JOB_BYTES, MAX_NAME_LENGTH
+from stokehold_core.jobs.status import Priority
 from stokehold_core.jobs.validation import Strict
 
 
@@ -23,6 +24,7 @@ class TenantSettings(Strict):
     operator: bool = False  # may read metrics, the fleet page and every tenant's jobs
     requests_per_minute: PositiveInt | None = None  # that submit work, over all gateways
     max_backlog: PositiveInt | None = None  # waiting jobs, for each model
+    max_priority: Priority = "high"  # a job that asks for more gets this
 
 
 class GatewaySettings(Strict):

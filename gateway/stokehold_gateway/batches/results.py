@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Literal
 import orjson
 
 from stokehold.bulk.read.line_readers import jsonl_chunks
-from stokehold_core.json_lines import json_line
+from stokehold_core.json_codec import json_line
 from stokehold_gateway.batches.records import StoredBatch
 from stokehold_gateway.batches.storage import Storage
 

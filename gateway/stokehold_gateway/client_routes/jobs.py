@@ -6,8 +6,7 @@ from fastapi import Response
 from pydantic import Field
 
 from stokehold.coalescer import MAX_ITEMS
-from stokehold.remote.connection import KEEP_ALIVE_SECONDS
-from stokehold.remote.store import MAX_IDS
+from stokehold.remote.connection import KEEP_ALIVE_SECONDS, MAX_IDS
 from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.status import FailedJob, JobStatus
 from stokehold_core.jobs.validation import validated

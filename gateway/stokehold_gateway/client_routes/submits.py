@@ -49,7 +49,7 @@ async def submit(
 async def replay(call: Call, /, id: Name) -> str:
     await call.check_may_see(id)
     await call.gateway.spend(call.caller)
-    return await call.session.replay(id, max_tenant_backlog=call.caller.limits.max_backlog)
+    return await call.session.replay(id)
 
 
 async def _submit(call: Call, given: Any, watcher: str) -> str:

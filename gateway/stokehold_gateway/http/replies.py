@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from stokehold_core.jobs.errors import StokeholdError
-from stokehold_core.json_lines import json_line
+from stokehold_core.json_codec import json_line
 
 logger = logging.getLogger(__name__)
 

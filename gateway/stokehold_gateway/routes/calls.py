@@ -37,9 +37,8 @@ def job_options(request: Request, caller: Caller, **given: Any) -> JobOptions:
     """The options that a caller's key and headers decide, and those given."""
     given.setdefault("idempotency_key", request.headers.get("idempotency-key"))
     trace = _trace_in(given.pop("trace", request.headers))
-    return JobOptions(
-        tenant=caller.tenant, max_tenant_backlog=caller.limits.max_backlog, trace=trace, **given
-    )
+    gateway: Gateway = request.app.state.gateway
+    return gateway.job_options(caller.tenant, trace=trace, **given)
 
 
 def _trace_in(headers: Mapping[str, str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from stokehold.openai_format import Call, generation
 from stokehold.openai_format.call import Json, object_in, usage_of
-from stokehold_core.json_lines import json_line
+from stokehold_core.json_codec import json_line
 from stokehold_gateway.http.errors import status_and_body
 from stokehold_gateway.http.replies import event
 

@@ -1,1 +1,1 @@
-"""A session and a store that go through a gateway. `stokehold_gateway.client_routes` is their other half."""
+"""The way to a fleet through a gateway."""

@@ -1,7 +1,4 @@
-"""Calls to a gateway over HTTP. Users meet our own errors, never those of aiohttp.
-
-With httpx in its place, a gateway adds twice as much time to an idle job.
-"""
+"""Calls to a gateway over HTTP. Users meet our own errors, never those of aiohttp."""
 
 import asyncio
 import io
@@ -13,14 +10,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-import orjson
-from pydantic_core import from_json
 
 from stokehold.remote.refusals import error_of_reply
 from stokehold_core.jobs.errors import AccessDenied, InvalidRequest, Unavailable
+from stokehold_core.json_codec import dump_given, load_result
 
 PREFIX = "/v1/client"
 KEEP_ALIVE_SECONDS = 5  # between the gateway's signs of life on a stream
+SUBSCRIBED = b"[]"  # the first of a stream's notifications
+MAX_IDS = 1000  # in one call
 
 _CONNECTIONS = 5  # one of which carries the notifications
 _IDLE_SECONDS = 50  # shorter than gateways and load balancers keep an idle connection
@@ -53,9 +51,7 @@ class Connection:
         """The reply's JSON. A call that `is_slow` may take any time."""
         timeout = _SLOW_TIMEOUT if is_slow else _TIMEOUT
         async with self._post(name, arguments, timeout, "application/json") as response:
-            body = await response.read()
-        # pydantic's parser is several times quicker than orjson on one long string, such as packed vectors.
-        return from_json(body)
+            return load_result(await response.read())
 
     async def events(self, name: str, /, **arguments: Any) -> AsyncGenerator[bytes, None]:
         """The data of a call's server-sent events, until the gateway ends them."""
@@ -71,7 +67,7 @@ class Connection:
     async def _post(
         self, name: str, arguments: dict[str, Any], timeout: aiohttp.ClientTimeout, reply_type: str
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url, body = f"{self._url}{PREFIX}/{name}", encode(arguments)
+        url, body = f"{self._url}{PREFIX}/{name}", dump_given(arguments)
         data = io.BytesIO(body) if len(body) > _BUFFER_BYTES else body  # aiohttp sends a file in pieces
         try:
             async with self._client().post(
@@ -105,13 +101,6 @@ async def _close_when_cancelled(http: aiohttp.ClientSession) -> None:
     """asyncio.run cancels this at its end, so aiohttp does not complain of a client that was left open."""
     async with http:
         await asyncio.sleep(math.inf)  # a timer keeps a task from being collected, and an event does not
-
-
-def encode(value: object) -> bytes:
-    try:
-        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
-    except orjson.JSONEncodeError as error:
-        raise InvalidRequest(f"the job cannot be written as JSON: {error}") from None
 
 
 def _proxy_for(url: str) -> str | None:

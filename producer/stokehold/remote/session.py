@@ -1,24 +1,84 @@
-"""A session whose jobs a gateway checks and stores. Waiting and streaming are the same as over Redis."""
+"""A session whose jobs a gateway checks and stores. Each call's other half is in the gateway's `jobs`."""
 
+import asyncio
 import secrets
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import aclosing
 from typing import Any
 
 import orjson
 
 from stokehold.coalescer import Coalescer
 from stokehold.listener import Mailbox
-from stokehold.remote.connection import Connection, encode
+from stokehold.remote.connection import MAX_IDS, SUBSCRIBED, Connection
 from stokehold.remote.refusals import error_in
-from stokehold.remote.store import GatewayStore
 from stokehold.session import Session, checked_id
 from stokehold_core.celery.messages import JobOptions, check_size, job_id_of
 from stokehold_core.jobs.errors import AccessDenied, StoreError
 from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Request
-from stokehold_core.jobs.status import JobStatus
+from stokehold_core.jobs.status import FailedJob, JobStatus, ModelStatus, TenantUsage, UnownedQueue
+from stokehold_core.json_codec import dump_given
+from stokehold_core.store.records import Registration, Snapshot
 from stokehold_core.store.runs import RunProgress
 
 _RESTART_SECONDS = 15  # long enough for a gateway to start again
+_DENIED_PAUSE_SECONDS = 5  # a refused key seldom becomes good, so do not ask often
+_OPTIONS_SENT = (
+    "priority", "idempotency_key", "retry_failed", "webhook", "metadata", "result_seconds", "run", "trace",
+)  # fmt: skip
+
+
+class GatewayStore:
+    def __init__(self, gateway: Connection) -> None:
+        self.tenant = ""  # the key's, once `models` has been called
+        self._gateway, self._call = gateway, gateway.call
+
+    async def close(self) -> None:
+        await self._gateway.close()
+
+    async def models(self) -> list[Registration]:
+        reply = await self._call("models")
+        self.tenant = reply["tenant"]
+        return list(map(Registration.model_validate, reply["models"]))
+
+    async def survey(self, *names: str) -> list[ModelStatus]:
+        return list(map(ModelStatus.model_validate, await self._call("survey", names=names)))
+
+    async def read(self, jobs: Sequence[tuple[str, bool]], watcher: str) -> list[Snapshot | None]:
+        found: list[Snapshot | None] = []
+        while len(found) < len(jobs):  # a reply ends early rather than grow too large
+            reply = await self._call("read", jobs=jobs[len(found) :], watcher=watcher)
+            found += [job and Snapshot(job["record"], job["outcome"], job["deltas"]) for job in reply]
+        return found
+
+    async def listen(
+        self, watcher: str, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
+    ) -> None:
+        try:
+            async with aclosing(self._gateway.events("listen", watcher=watcher)) as messages:
+                async for message in messages:
+                    on_subscribed() if message == SUBSCRIBED else on_message(message)
+        except AccessDenied:
+            on_subscribed()  # so that those who wait read their jobs, and are refused too
+            await asyncio.sleep(_DENIED_PAUSE_SECONDS)
+
+    async def cancel(self, job_id: str, call_name: str) -> bool:
+        return bool(await self._call("cancel", id=job_id, call_name=call_name))
+
+    async def forget(self, job_ids: Iterable[str]) -> None:
+        ids = list(job_ids)
+        for start in range(0, len(ids), MAX_IDS):
+            await self._call("forget", ids=ids[start : start + MAX_IDS])
+
+    async def failed(self, limit: int) -> list[FailedJob]:
+        return list(map(FailedJob.model_validate, await self._call("failed", limit=limit)))
+
+    async def usage(self, days: int) -> list[TenantUsage]:
+        return list(map(TenantUsage.model_validate, await self._call("usage", days=days)))
+
+    async def unowned_queues(self) -> list[UnownedQueue]:
+        return list(map(UnownedQueue.model_validate, await self._call("unowned_queues")))
 
 
 class GatewaySession(Session):
@@ -39,7 +99,9 @@ class GatewaySession(Session):
                 f"through a gateway the tenant is the key's, which is {self.store.tenant}: leave tenant out"
             )
         nonce = options.nonce or secrets.token_hex(16)
-        job = encode(_as_json(model, request, options) | {"nonce": nonce})
+        given = {name: getattr(options, name) for name in _OPTIONS_SENT}
+        given |= {"nonce": nonce, "deadline": options.deadline and float(options.deadline)}
+        job = dump_given({"model": model, "kind": request.kind, "arguments": request.arguments()} | given)
         check_size(job)
         mailbox = self._listener.mailbox(job_id_of(self.store.tenant, nonce), is_new=True)
         reply = await self._send(orjson.Fragment(job), len(job))
@@ -50,8 +112,7 @@ class GatewaySession(Session):
     async def status(self, job_id: str) -> JobStatus:
         return JobStatus.model_validate(await self._call("status", id=checked_id(job_id)))
 
-    async def replay(self, job_id: str, *, max_tenant_backlog: int | None = None) -> str:
-        """The gateway knows the tenant's limit."""
+    async def replay(self, job_id: str) -> str:
         return str(await self._call("replay", id=checked_id(job_id)))
 
     async def report_run(self, run: RunProgress) -> bool:
@@ -86,21 +147,3 @@ class GatewaySession(Session):
     def _patience(self) -> float:
         """A URL that has never answered is more likely wrong than restarting."""
         return _RESTART_SECONDS if self._gateway.has_answered else super()._patience()
-
-
-def _as_json(model: str, request: Request, options: JobOptions) -> dict[str, Any]:
-    job = {
-        "model": model,
-        "kind": request.kind,
-        "arguments": request.arguments(),
-        "priority": options.priority,
-        "deadline": options.deadline and float(options.deadline),
-        "idempotency_key": options.idempotency_key,
-        "retry_failed": options.retry_failed or None,
-        "webhook": options.webhook,
-        "metadata": options.metadata,
-        "result_seconds": options.result_seconds,
-        "run": options.run,
-        "trace": options.trace or None,
-    }
-    return {name: value for name, value in job.items() if value is not None}
