@@ -17,8 +17,18 @@ _FREE_BELOW = 0.1  # of its memory in use
 def assign(
     models: Sequence[ModelSettings], gpus: Sequence[Gpu], held: Mapping[str, Sequence[Gpu]]
 ) -> dict[str, list[Gpu]]:
-    named = {model.name: _named_gpus(model, gpus) for model in models if model.gpus is not None}
-    return named | _assign_free_gpus(models, named, gpus, held)
+    """First to the models that name theirs, then to those that name none, and the rest to "all"."""
+    spread = {group_key(model) for model in models if model.gpus == "all"}
+    given = {model.name: _named_gpus(model, gpus) for model in models if isinstance(model.gpus, list)}
+    given |= _assign_free_gpus([m for m in models if group_key(m) not in spread], given, gpus, held)
+    left = [gpu for gpu in gpus if not any(gpu in taken for taken in given.values())]
+    # If none is left, `_check_overlap` says why. If all are busy, that may be this fleet's previous run.
+    rest = [gpu for gpu in left if is_free(gpu)] or left or list(gpus)
+    return {model.name: given.get(model.name, rest) for model in models}
+
+
+def is_free(gpu: Gpu) -> bool:
+    return gpu.used <= _FREE_BELOW * gpu.memory
 
 
 def _named_gpus(model: ModelSettings, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -57,7 +67,7 @@ def _assign_free_gpus(
     needs = [_Need.of(group, held, taken) for group in groups.values()]
     taken.update(gpu for need in needs for gpu in need.kept)
     # A busy GPU is the last choice, and not an error: its holder may be this fleet's previous run.
-    left = sorted((g for g in gpus if g not in taken), key=lambda g: g.used > _FREE_BELOW * g.memory)
+    left = sorted((g for g in gpus if g not in taken), key=is_free, reverse=True)
     spare = len(left) - sum(need.width for need in needs if not need.kept)
     pool, position = left or gpus, 0
     for group, (width, wanted, kept) in zip(groups.values(), needs, strict=True):
@@ -82,8 +92,8 @@ class _Need(NamedTuple):
 
     @classmethod
     def of(cls, group: list[ModelSettings], held: Mapping[str, Sequence[Gpu]], taken: set[Gpu]) -> Self:
-        width = max(map(_gpus_per_replica, group))
-        wanted = max(_gpus_per_replica(model) * fewest_replicas(model) for model in group)
+        width = max(map(gpus_per_replica, group))
+        wanted = max(gpus_per_replica(model) * fewest_replicas(model) for model in group)
         had = dict.fromkeys(gpu for model in group for gpu in held.get(model.name, ()) if gpu not in taken)
         return cls(width, wanted, list(had)[:wanted] if len(had) >= width else [])
 
@@ -92,9 +102,12 @@ def split_among_replicas(model: ModelSettings, gpus: list[Gpu]) -> list[tuple[Gp
     replicas = fewest_replicas(model)
     if not gpus:
         return [()] * replicas
-    width = _gpus_per_replica(model)
+    width = gpus_per_replica(model)
     if len(gpus) < width:
         refuse(model, f"gpus: a replica needs {width} GPUs for its parallelism, and has {len(gpus)}")
+    gpu_sets = [tuple(gpus[start : start + width]) for start in range(0, len(gpus) - width + 1, width)]
+    if model.gpus == "all":
+        return gpu_sets * replicas
     if model.gpus and len(gpus) % width:
         refuse(model, f"gpus: {len(gpus)} GPUs do not divide into replicas of {width}")
     if model.gpus and len(gpus) > width * replicas:
@@ -103,22 +116,21 @@ def split_among_replicas(model: ModelSettings, gpus: list[Gpu]) -> list[tuple[Gp
             f"gpus: {len(gpus)} GPUs are named and only {width * replicas} would be used; "
             f"set replicas = {len(gpus) // width}, or engine.tensor_parallel_size",
         )
-    gpu_sets = [tuple(gpus[start : start + width]) for start in range(0, len(gpus) - width + 1, width)]
     return [gpu_sets[replica % len(gpu_sets)] for replica in range(replicas)]
 
 
 def fewest_replicas(model: ModelSettings) -> int:
     """With "auto", as many as it takes to use the GPUs that are named."""
-    if model.replicas == "auto":
-        return max(1, len(model.gpus or ()) // _gpus_per_replica(model))
-    return model.replicas
+    if model.replicas != "auto":
+        return model.replicas
+    return max(1, len(model.gpus) // gpus_per_replica(model)) if isinstance(model.gpus, list) else 1
 
 
 def group_key(model: ModelSettings) -> tuple[str, str]:
     return ("share", model.share) if model.share else ("model", model.name)
 
 
-def _gpus_per_replica(model: ModelSettings) -> int:
+def gpus_per_replica(model: ModelSettings) -> int:
     return math.prod(engine_number(model, f"{kind}_parallel_size", int, 1) for kind in _PARALLEL)
 
 

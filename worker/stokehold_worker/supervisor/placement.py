@@ -7,7 +7,6 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.assignment import (
     assign,
     engine_number,
-    fewest_replicas,
     group_key,
     refuse,
     split_among_replicas,
@@ -38,7 +37,7 @@ class Placement:
 
     @property
     def environment(self) -> dict[str, str]:
-        if not self.gpus and self.model.gpus is None:
+        if not self.gpus and self.model.gpus != []:
             return {}  # no NVIDIA GPU was found, so vLLM may use what it finds
         # CUDA counts the fastest GPU first unless it is told to count as nvidia-smi does.
         ids = ",".join(gpu.id for gpu in self.gpus)
@@ -58,10 +57,11 @@ def place(
     for model in models:
         engine_number(model, MEMORY, float, 0.0)
     given = assign(models, gpus, held or {})
-    places = sum(map(fewest_replicas, models))
+    fewest = {model.name: split_among_replicas(model, given[model.name]) for model in models}
+    places = sum(map(len, fewest.values()))
     placements = []
     for model in models:
-        gpu_sets, choice = split_among_replicas(model, given[model.name]), None
+        gpu_sets, choice = fewest[model.name], None
         if model.replicas == "auto":
             count, reason = choose(model, given[model.name], host or this_host(), places)
             gpu_sets, choice = gpu_sets * count, _describe(count, gpu_sets, reason)
