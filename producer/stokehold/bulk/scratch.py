@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from stokehold.bulk.row_sizes import row_bytes
 from stokehold_core.jobs.errors import StokeholdError
 
 _LOOKUP_BYTES = 2**25
@@ -36,7 +36,7 @@ class RowFile:
                 stream.write_batch(batch)
             self._starts.append(self._starts[-1] + len(batch))
             self._offsets.append(self._file.tell())
-            self._size_bits += np.frexp(_sizes(batch.to_struct_array()))[1].astype(np.uint8).tobytes()
+            self._size_bits += np.frexp(row_bytes(batch))[1].astype(np.uint8).tobytes()
 
     def close(self) -> None:
         self._size_bits.append(0)  # for a row of nulls
@@ -59,16 +59,6 @@ class RowFile:
                 found.append(pa.ipc.open_stream(mapped).read_next_batch().take(some - starts[number]))
         order = pa.array(np.searchsorted(distinct, positions), mask=positions < 0)
         return pa.Table.from_batches(found, self._schema).take(order)
-
-
-def _sizes(array: pa.Array) -> Any:
-    """Each value's bytes: exact for text, and otherwise the mean."""
-    array = array.storage if isinstance(array, pa.ExtensionArray) else array
-    if pa.types.is_struct(array.type):
-        return sum(map(_sizes, array.flatten()), np.zeros(len(array)))
-    if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return np.asarray(pc.binary_length(array).fill_null(0))
-    return array.nbytes / max(1, len(array))
 
 
 class KeyFile:
