@@ -67,6 +67,12 @@ _NOT_WITH_LABELS = (
     "response_format", "structured_outputs", "tools", "transcription", "echo",
     "logprobs", "prompt_logprobs", "logprob_token_ids", "return_token_ids", "return_prompt_text",
 )  # fmt: skip
+# All that a request may set if it only scores its prompt, as evaluation harnesses do.
+_FOR_SCORING = frozenset({
+    "echo", "exclude_input_in_output", "logprobs", "top_logprobs", "prompt_logprobs", "max_tokens", "n",
+    "temperature", "seed", "stream", "return_tokens_as_token_ids",
+    "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "cache_salt",
+})  # fmt: skip
 
 
 class Params(Strict):
@@ -203,6 +209,22 @@ class GenerateParams(Params):
     def logprob_count(self) -> int | None:
         """How many alternatives to report beside each chosen token, or None for no logprobs."""
         return self.logprobs if self.top_logprobs is None else self.top_logprobs
+
+    @property
+    def prompt_logprob_count(self) -> int | None:
+        """The same for the prompt's tokens."""
+        return self.logprob_count if self.echoes and self.prompt_logprobs is None else self.prompt_logprobs
+
+    @property
+    def may_take_one_pass(self) -> bool:
+        """Whether it only chooses a label or scores its prompt, and so needs no decoding and no sampler."""
+        if self.stream or self.lora or self.extra or (self.n or 1) > 1:
+            return False
+        return bool(self.labels) or (
+            self.prompt_logprob_count is not None
+            and (self.max_tokens == 0 or (self.max_tokens, self.temperature) == (1, 0))
+            and self.given().keys() <= _FOR_SCORING
+        )
 
 
 class EmbedParams(Params):

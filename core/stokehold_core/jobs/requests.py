@@ -39,7 +39,11 @@ class GenerateRequest:
 
     @classmethod
     def parse(cls, input: object, *params: ParamsLike) -> Self:
-        request = cls(_prompt_or_conversation(input), GenerateParams.join(*params))
+        return cls.checked(input, GenerateParams.join(*params))
+
+    @classmethod
+    def checked(cls, input: object, params: GenerateParams) -> Self:
+        request = cls(_prompt_or_conversation(input), params)
         if request.is_chat and request.params.echoes:
             raise InvalidRequest("echo is for text prompts, not conversations")
         if not request.is_chat:
