@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.params import Params
+from stokehold_core.jobs.params import GenerateParams, Params
 from stokehold_core.jobs.status import DEFAULT_TENANT
 from stokehold_core.jobs.validation import describe, unknown
 from stokehold_worker.engine.interface import Context
@@ -77,6 +77,14 @@ class Call:
             if key not in known:
                 raise InvalidRequest(f"extra: {unknown('vLLM option', key, known)}")
         return extra
+
+    async def quick_ids(self, input: Any, params: GenerateParams, reserved: int) -> list[int]:
+        """Empty, unless the input is plain and fits."""
+        if self.serving.prompts is None or params.return_prompt_text:
+            return []
+        encoded = await self.serving.prompts.encode([input], params, reserved, self.context.priority)
+        ids: list[int] = encoded.ids.tolist()
+        return ids
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         self.submitted = True

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.inputs import tokens_input
 from vllm.renderers.hf import ChatTemplateResolutionError
 
 from stokehold_core.jobs.errors import InvalidRequest
@@ -72,6 +73,10 @@ async def prepare_chat(call: Call, params: GenerateParams, conversation: Convers
 async def _render(call: Call, params: GenerateParams, messages: Conversation) -> Chat:
     body = call.body(_UncutRequest, sampling_fields(params, chat=True) | {"messages": messages})
     renderer = call.serving.handlers.openai_serving_chat.online_renderer
+    # vLLM lets a reasoning parser adjust the request while it renders.
+    is_parsed = renderer.parser and renderer.parser.reasoning_parser_cls
+    if not is_parsed and (ids := await call.quick_ids(messages, params, reserved=0)):
+        return Chat(body, (messages, [tokens_input(ids, cache_salt=call.salt)]))
     table = f"[models.{call.serving.model.name}.engine]"
     try:
         async with call.tokenizer_slot():

@@ -94,9 +94,10 @@ class _GenerateCall(Call):
         handler = self.serving.handlers.openai_serving_completion
         # The engine always writes a token. With max_tokens 0, the answer leaves it out.
         asked = 1 if params.max_tokens == 0 else params.max_tokens
-        ids, truncated = await tokens.run(
-            self.context.priority, len(prompt), tokens.fit, prompt, params, asked or 1
-        )
+        ids, truncated = await self.quick_ids(prompt, params, asked or 1), False
+        if not ids:
+            fit = (tokens.fit, prompt, params, asked or 1)
+            ids, truncated = await tokens.run(self.context.priority, len(prompt), *fit)
         if params.echoes:
             self.answer.echo = prompt if isinstance(prompt, str) else self.decode(prompt)
         defaults = handler.default_sampling_params

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ from stokehold_worker.engine.vllm import (
 )
 from stokehold_worker.engine.vllm.access import Access
 from stokehold_worker.engine.vllm.source import Source
+from stokehold_worker.engine.vllm.tokenizing.prompts import PromptTokenizer, prompt_tokenizer
 from stokehold_worker.engine.vllm.tokens import Tokens
 
 GENERATING_TASKS = frozenset({"generate", "transcription"})
@@ -56,6 +57,7 @@ class Serving:
     access: Access
     activation: Callable[[Any], Any] | None  # of a classifier, where the engine leaves it to us
     pipeline: Pipeline
+    prompts: PromptTokenizer | None  # of a generator
 
 
 @asynccontextmanager
@@ -106,7 +108,9 @@ async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> Asy
         await decode.attach(llm, model)
         handlers = State()
         await versions.init_app_state(llm, handlers, args, tasks)
-        yield Serving(model, llm, handlers, tasks, Tokens(llm), access, activation, pipeline)
+        tokens = Tokens(llm)
+        async with prompt_tokenizer(tokens, handlers) if "generate" in tasks else nullcontext() as prompts:
+            yield Serving(model, llm, handlers, tasks, tokens, access, activation, pipeline, prompts)
 
 
 def _parse(table: dict[str, Any]) -> tuple[Any, Any]:

@@ -39,7 +39,8 @@ _SAMPLE_PARAMS = [
 ]
 _INLINE_CHARACTERS = 2048  # so little is tokenised sooner than another process can be asked
 _CHUNK_CHARACTERS = 100_000  # an urgent request may wait for one chunk; smaller ones cost the loop more
-_LONGEST_TEXT = 1_000_000  # characters; `Tokens.fit` cuts or refuses a longer one unread
+LONGEST_TEXT = 1_000_000  # characters; `Tokens.fit` cuts or refuses a longer one unread
+_MESSAGE_CHARACTERS = 256  # so many take about as long to tokenise as a message does to render
 _MOST_PROCESSES = 12
 
 
@@ -59,8 +60,12 @@ class BatchTokenizer:
         else:
             logger.info("texts are tokenised on threads, by vLLM's tokenizer")
 
+    @property
+    def is_quick(self) -> bool:
+        return self._own is not None
+
     def is_quick_for(self, texts: list[Any]) -> bool:
-        return self._own is not None and max(map(len, texts)) <= _LONGEST_TEXT
+        return self.is_quick and max(map(len, texts)) <= LONGEST_TEXT
 
     async def encode(self, texts: list[Prompt], params: Params, priority: int) -> Encoded:
         if self.is_quick_for(texts):
@@ -75,7 +80,7 @@ class BatchTokenizer:
     async def encode_quickly(self, inputs: Inputs, options: Options, priority: int) -> Encoded:
         assert self._own
         in_place, processes = self._own
-        sizes = np.array([len(text) for text in inputs.texts])
+        sizes = np.array(list(map(_characters_of_chat if options.chat else len, inputs.texts)))
         if inputs.queries:
             sizes += [len(query) for query in inputs.queries]
 
@@ -161,6 +166,10 @@ def has_token_across_words(backend: Any) -> bool:
         added += [backend.normalizer.normalize_str(content) for content in added]
     decoded = backend.decode_batch([[token] for token in backend.get_vocab().values()])
     return any(map(WORD_GAP.search, added + decoded))
+
+
+def _characters_of_chat(chat: Any) -> int:
+    return sum(_MESSAGE_CHARACTERS + len(message["content"]) for message in chat)
 
 
 def _chunks(inputs: Inputs, sizes: Any) -> Iterator[Inputs]:

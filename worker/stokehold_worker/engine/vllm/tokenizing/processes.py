@@ -81,7 +81,7 @@ class TokenizerPool:
                 if chunk.result.done():
                     continue
                 try:
-                    answer = await ask([list(chunk.inputs), list(chunk.options)])
+                    answer = await ask([chunk.inputs, chunk.options])
                 except (OSError, EOFError):
                     chunk.tries += 1
                     return

@@ -1,4 +1,4 @@
-"""Texts and pairs to token ids, with no Python object for each token.
+"""Texts, pairs and conversations to token ids, with no Python object for each token.
 
 Run as a script, this is a tokeniser process. It imports nothing of the project, to start quickly.
 """
@@ -10,7 +10,8 @@ import sys
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import orjson
 from tokenizers import Tokenizer
@@ -21,6 +22,8 @@ FRAME = struct.Struct("<QQ")  # the sizes of a message's JSON part and of its ra
 WORD_GAP = re.compile(r" (?<=[\w.,] )(?=\w)")
 _CACHED_WORDS = 250_000  # about 40 MB
 _LONGEST_CACHED_WORD = 48  # characters; longer runs, as in scripts with no spaces, seldom recur
+_PASSAGE_CHARACTERS = 512
+_CACHED_PASSAGES = 2048  # about 3 MB
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,12 @@ class TextRules:
     by_word: bool = False  # a text's tokens are those of its words, one after another
 
 
+class ChatTemplate(NamedTuple):
+    text: str
+    variables: dict[str, Any]
+    takes_parts: bool  # a message's content must be a list of parts
+
+
 class Options(NamedTuple):
     """What a request decides."""
 
@@ -40,10 +49,11 @@ class Options(NamedTuple):
     special_tokens: bool = True
     lower_case: bool = False
     template: list[str] | None = None  # a reranker's text before, between and after the two of a pair
+    chat: ChatTemplate | None = None  # with one, the texts are conversations
 
 
 class Inputs(NamedTuple):
-    texts: list[str | list[int]]
+    texts: list[Any]  # strings, token ids or conversations
     queries: list[str] | None = None  # one for each text, with which it makes a pair
 
 
@@ -78,6 +88,7 @@ class TextTokenizer:
         tokenizer.no_truncation()
         self._first_words = _WordCache(tokenizer, before="")
         self._later_words = _WordCache(tokenizer, before=" ")
+        self._passage = lru_cache(_CACHED_PASSAGES)(self._words)
         self._text_specials = _special_tokens(tokenizer, "a")
         self._pair_specials = _special_tokens(tokenizer, "a", "a")
         # The first token type ends this many tokens after the query, if there is a second type.
@@ -91,7 +102,8 @@ class TextTokenizer:
         keep, side = options.keep, options.side or self._rules.side
         opening, closing = self._text_specials if options.special_tokens else (b"", b"")
         rows, truncated = [], []
-        for index, text in enumerate(inputs.texts):
+        texts = [_rendered(chat, *options.chat) for chat in inputs.texts] if options.chat else inputs.texts
+        for index, text in enumerate(texts):
             if isinstance(text, str):
                 content = self._content(text.lower() if options.lower_case else text)
                 row = opening + content + closing
@@ -140,8 +152,34 @@ class TextTokenizer:
         return Tokens(b"".join(rows), list(map(_count, rows)), boundaries, truncated)
 
     def _content(self, text: str) -> bytes:
-        first, *later = WORD_GAP.split(text) if self._rules.by_word else [text]
-        return self._first_words[first] + b"".join(map(self._later_words.__getitem__, later))
+        """Texts that begin alike are cut into the same passages, so what they share is tokenised once."""
+        if not self._rules.by_word:
+            return self._first_words[text]
+        passages, start = [], 0
+        while gap := WORD_GAP.search(text, start + _PASSAGE_CHARACTERS):
+            passages.append(self._passage(text[start : gap.start()], not start))
+            start = gap.end()
+        return b"".join(passages) + self._words(text[start:], not start)
+
+    def _words(self, passage: str, opens_text: bool) -> bytes:
+        first, *later = WORD_GAP.split(passage)
+        opening = self._first_words[first] if opens_text else self._later_words[first]
+        return opening + b"".join(map(self._later_words.__getitem__, later))
+
+
+def _rendered(
+    chat: list[Any], template: str, variables: dict[str, Any], takes_parts: bool
+) -> str | list[int]:
+    """No tokens, if the template refuses the conversation."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if takes_parts:
+        chat = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
+    try:
+        texts, _ = render_jinja_template([chat], chat_template=template, **variables)
+    except Exception:
+        return []
+    return texts[0]
 
 
 def _special_tokens(tokenizer: Tokenizer, text: str, second: str | None = None) -> list[bytes]:
@@ -179,7 +217,7 @@ def _count(ids: bytes) -> int:
 
 
 def frame(message: object, raw: bytes = b"") -> bytes:
-    body = orjson.dumps(message)
+    body = orjson.dumps(message, default=list)  # named tuples
     return FRAME.pack(len(body), len(raw)) + body + raw
 
 
