@@ -12,10 +12,11 @@ torch = pytest.importorskip("torch")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytest.importorskip("vllm")
 
-from stokehold_worker.engine.vllm.decode import attention, merge  # noqa: E402
+from stokehold_worker.engine.vllm import cascade  # noqa: E402
+from stokehold_worker.engine.vllm.decode import attention, single_queries  # noqa: E402
 from stokehold_worker.engine.vllm.decode.groups import blocks_from, find_groups  # noqa: E402
 
-BLOCK, HEADS, WIDTH = 4, 3, 6
+BLOCK, HEADS, CACHE_HEADS, WIDTH = 4, 6, 2, 16
 
 
 def paged_attention(*, q, k, v, cu_seqlens_q, seqused_k, block_table, causal, softmax_scale, out=None, **_):
@@ -25,7 +26,10 @@ def paged_attention(*, q, k, v, cu_seqlens_q, seqused_k, block_table, causal, so
     for (start, end), length, blocks in zip(
         pairwise(cu_seqlens_q.tolist()), seqused_k, block_table, strict=True
     ):
-        keys, values = (cache[blocks].flatten(0, 1)[:length] for cache in (k, v))
+        keys, values = (
+            cache[blocks].flatten(0, 1)[:length].repeat_interleave(HEADS // CACHE_HEADS, 1)
+            for cache in (k, v)
+        )
         scores = torch.einsum("qhw,khw->hqk", q[start:end], keys) * softmax_scale
         if causal:
             is_future = torch.ones(scores.shape[1:], dtype=torch.bool).triu(int(length) - (end - start) + 1)
@@ -35,13 +39,20 @@ def paged_attention(*, q, k, v, cu_seqlens_q, seqused_k, block_table, causal, so
     return out, lse
 
 
+def interpreted(function, *args, **options):
+    """For Triton's own functions that a kernel calls, such as `sum`."""
+    return interpreter.InterpretedFunction(function.fn)(*args, **options)
+
+
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     monkeypatch.setattr(attention.flash_attn, "flash_attn_varlen_func", paged_attention, raising=False)
     monkeypatch.setattr(
         attention, "async_copy_to_gpu", lambda values, out: out.copy_(torch.from_numpy(values))
     )
-    monkeypatch.setattr(merge, "_merge", interpreter.InterpretedFunction(merge._merge.fn))
+    monkeypatch.setattr(cascade, "_merge", interpreter.InterpretedFunction(cascade._merge.fn))
+    monkeypatch.setattr(single_queries, "_attend", interpreter.InterpretedFunction(single_queries._attend.fn))
+    monkeypatch.setattr(interpreter.tl.sum.__class__, "__call__", interpreted)
 
 
 def random_tree(draw, ids, depth):
@@ -62,8 +73,11 @@ def groups_of(sequences):
     return find_groups(as_table(sequences), np.arange(len(sequences)), past)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_attention_by_groups_equals_plain_attention(seed):
+@pytest.mark.parametrize(
+    ("seed", "shares", "has_singles"),
+    [*((seed, True, False) for seed in range(25)), (1, True, True), (2, True, True), (3, False, True)],
+)
+def test_attention_by_groups_and_of_single_queries_equals_plain_attention(seed, shares, has_singles):
     draw, ids = random.Random(seed), count(1)
     stem = [next(ids) for _ in range(6)]
     sequences = [stem + rest for _ in range(4) for rest in random_tree(draw, ids, 2)] + random_tree(
@@ -80,7 +94,7 @@ def test_attention_by_groups_equals_plain_attention(seed):
     torch.manual_seed(seed)
     query, (keys, values) = (
         torch.randn(sum(queries), HEADS, WIDTH),
-        torch.randn(2, next(ids), BLOCK, HEADS, WIDTH),
+        torch.randn(next(ids), BLOCK, CACHE_HEADS, 2 * WIDTH).chunk(2, dim=-1),
     )
     blocks = torch.from_numpy(table[[*rows, 0, 0]])
     expected, _ = paged_attention(
@@ -92,11 +106,13 @@ def test_attention_by_groups_equals_plain_attention(seed):
     plan = attention.Plan.empty(64, table.shape[1], "cpu")
     plan.load(groups, blocks_from(table, rows, np.pad(groups.shared, (0, 2)), table.shape[1]), BLOCK)
     plan = plan.first(len(queries))
+    singles = has_singles * (len(rows) - 2)
     step = SimpleNamespace(
-        plan=plan,
-        query_start_loc=starts,
-        seq_lens=torch.from_numpy(lengths) - plan.shared,
-        block_table=plan.own_blocks,
+        plan=plan if shares else None,
+        singles=singles,
+        query_start_loc=starts[singles:] - singles,
+        seq_lens=torch.from_numpy(lengths) - shares * plan.shared,
+        block_table=plan.own_blocks if shares else blocks,
         max_seq_len=0,
         max_query_len=4,
         scheduler_metadata=None,

@@ -120,7 +120,7 @@ def test_greedy_answers_are_as_near_to_stock_vllm_and_to_float32_as_stock_is(
     fast, stock = engines
     given = prompts(system + document, system, document, 20)
     requests = [(prompt, TRACED | {"temperature": 0, "max_tokens": 64}) for prompt in given]
-    with making_use_of(fast, "bursts", *(["sharing"] if document else [])):
+    with making_use_of(fast, "bursts", "singles", *(["sharing"] if document else [])):
         chosen = {"fast": answers(fast, requests)[::2], "stock": answers(stock, requests)[::2]}
     # In a full batch, stock vLLM adds up attention as it does for a prompt, so both round alike. With few
     # sequences it computes attention in parts, as sharing does.

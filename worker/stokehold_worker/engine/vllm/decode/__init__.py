@@ -1,7 +1,7 @@
 """Decoding faster inside vLLM's own runner, in two ways.
 
 bursts: several steps for each pass of the scheduler    scheduler, pace ──▶ bursts, grammars ──▶ stop_strings
-sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ merge
+sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ single_queries
 """
 
 import logging

@@ -4,6 +4,7 @@ One call covers the groups' spans, another each sequence's own tokens, and the p
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.worker.gpu.buffer_utils import async_copy_to_gpu
 
+from stokehold_worker.engine.vllm.cascade import add_shared
+from stokehold_worker.engine.vllm.decode import single_queries
 from stokehold_worker.engine.vllm.decode.groups import LEVELS, Groups, Ints
-from stokehold_worker.engine.vllm.decode.merge import merge
 
 # Up to this many sequences leave most of a GPU idle, unless their spans are split among its processors.
 _FEW_SEQUENCES, _SPLITS = 128, 8
@@ -70,23 +72,30 @@ def _fill(tensor: Any, values: Ints, rest: int) -> None:
 
 
 class SharingBuilder(flash_attn.FlashAttentionMetadataBuilder):
-    plan: Plan | None = None  # the runner sets it for each step
+    """The runner sets `plan` and `singles` for each step."""
+
+    plan: Plan | None = None
+    singles = 0  # so many sequences lead the batch with one query each, and go to `single_queries`
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         batch, plan = common_attn_metadata, self.plan and self.plan.first(common_attn_metadata.num_reqs)
         if plan:  # vLLM then plans its own call as if the shared spans were not there
             torch.sub(batch.seq_lens, plan.shared, out=plan.own_lengths)
             batch = replace(batch, seq_lens=plan.own_lengths, block_table_tensor=plan.own_blocks)
-        metadata = super().build(common_prefix_len, batch, fast_build)
-        metadata.plan = plan
-        return metadata
+        singles = min(self.singles, batch.num_reqs)
+        # A fast build leaves out FlashAttention's schedule, which would be for the whole batch.
+        step = super().build(common_prefix_len, batch, fast_build or bool(singles))
+        step.plan, step.singles = plan, singles
+        if 0 < singles < batch.num_reqs:
+            step.query_start_loc = step.query_start_loc[singles:] - singles
+        return step
 
 
 class SharingImpl(flash_attn.FlashAttentionImpl):
     def forward(
         self, layer: Any, query: Any, key: Any, value: Any, cache: Any, step: Any, output: Any, **fused: Any
     ) -> Any:
-        if step is None or step.plan is None:
+        if step is None or not (step.plan or step.singles):
             return super().forward(layer, query, key, value, cache, step, output, **fused)
         keys, values = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, dim=-1))
         tokens = step.num_actual_tokens
@@ -96,32 +105,36 @@ class SharingImpl(flash_attn.FlashAttentionImpl):
 
 def attend(query: Any, keys: Any, values: Any, step: Any, scale: float, output: Any) -> None:
     """Only sequences with one query are in groups. They lead the batch, so their rows are their numbers."""
-    plan, sequences = step.plan, len(step.seq_lens)
+    plan, singles, sequences = step.plan, step.singles, len(step.seq_lens)
     common = {"k": keys, "v": values, "max_seqlen_k": step.max_seq_len, "softmax_scale": scale}
     common |= {"return_softmax_lse": True, "fa_version": 3}
-    shared, shared_lse = flash_attn.flash_attn_varlen_func(
-        q=query.index_select(0, plan.members),
-        cu_seqlens_q=plan.starts,
-        max_seqlen_q=sequences,
-        seqused_k=plan.lengths,
-        block_table=plan.blocks,
-        causal=False,
-        num_splits=_SPLITS if sequences <= _FEW_SEQUENCES else 1,
-        **common,
-    )
-    _, own_lse = flash_attn.flash_attn_varlen_func(
-        q=query,
-        out=output,
-        cu_seqlens_q=step.query_start_loc,
-        max_seqlen_q=step.max_query_len,
-        seqused_k=step.seq_lens,
-        block_table=step.block_table,
-        causal=True,
-        scheduler_metadata=step.scheduler_metadata,
-        num_splits=step.max_num_splits,
-        **common,
-    )
-    merge(output, own_lse, shared, shared_lse, plan.places)
+    if singles < sequences:
+        _, own_lse = flash_attn.flash_attn_varlen_func(
+            q=query[singles:],
+            out=output[singles:],
+            cu_seqlens_q=step.query_start_loc,
+            max_seqlen_q=step.max_query_len,
+            seqused_k=step.seq_lens[singles:],
+            block_table=step.block_table[singles:],
+            causal=True,
+            scheduler_metadata=step.scheduler_metadata,
+            num_splits=step.max_num_splits,
+            **common,
+        )
+    if singles:
+        blocks, lengths = step.block_table, step.seq_lens
+        own_lse = single_queries.attend(query[:singles], keys, values, blocks, lengths, scale, output)
+    if plan:
+        over_spans = partial(
+            flash_attn.flash_attn_varlen_func,
+            cu_seqlens_q=plan.starts,
+            max_seqlen_q=sequences,
+            seqused_k=plan.lengths,
+            block_table=plan.blocks,
+            num_splits=_SPLITS if sequences <= _FEW_SEQUENCES else 1,
+            **common,
+        )
+        add_shared(over_spans, query, output, own_lse, plan.members, plan.places[: singles or sequences])
 
 
 class SharingBackend(flash_attn.FlashAttentionBackend):

@@ -1,8 +1,9 @@
-"""The model runner's part in shared prefixes: for each step, it decides whether to share, and what.
+"""The model runner's part in attention: for each step, it decides what to share, and which kernel reads.
 
-The host decides, so a step that shares nothing is vLLM's own, with vLLM's own CUDA graph.
+The host decides, so a step that would gain nothing is vLLM's own, with vLLM's own CUDA graph.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,21 @@ from vllm.config import CUDAGraphMode
 
 from stokehold_worker.engine.vllm.decode.attention import Plan
 from stokehold_worker.engine.vllm.decode.bursts import BurstRunner
-from stokehold_worker.engine.vllm.decode.groups import blocks_from, find_groups
+from stokehold_worker.engine.vllm.decode.groups import Groups, blocks_from, find_groups
 
 _FEWEST_SEQUENCES = 8
+_ALL = sys.maxsize  # sequences of a batch, with its padding
 # Of each layer's cache. To read this much takes about as long as the second call and the merge.
 LEAST_SAVED_BYTES = 2**27
+# `single_queries` has a program for each sequence and head of the cache. Fewer leave the GPU idle.
+_FEWEST_PROGRAMS = 512
+_PROGRAMS_AT_ONCE = 256  # so many read as fast as the memory allows
 
 
 class SharingRunner(BurstRunner):
-    shared_steps = 0  # planned so far
+    shared_steps = singles_steps = 0  # planned so far
     least_saved_bytes = LEAST_SAVED_BYTES
+    many_sequences: int | None = None  # the fewest for `single_queries`, if it can read this cache
     _plan: Plan | None = None
 
     def has_one_block_table(self) -> bool:
@@ -30,7 +36,12 @@ class SharingRunner(BurstRunner):
         [[group]], [table] = self.attn_groups, self.block_tables.input_block_tables
         self._builder, self._cache = group.get_metadata_builder(0), group.kv_cache_spec
         self._plan = Plan.empty(table.shape[0], table.shape[1], self.device)
-        self._plain_graphs, self._sharing_graphs = self.cudagraph_manager.graphs, {}  # type: ignore[var-annotated]
+        self._graphs = {"stock": self.cudagraph_manager.graphs, "singles": {}, "sharing": {}}
+        # A graph of a whole mixed batch could not tell its single queries from the others.
+        mixes_in_graphs = self.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        many = max(_FEWEST_SEQUENCES, _FEWEST_PROGRAMS // self._cache.num_kv_heads)
+        if self._cache.head_size in (64, 128) and many <= self.max_num_reqs and not mixes_in_graphs:
+            self.many_sequences = many
         self._table = np.zeros(table.shape, np.int32)  # vLLM keeps its own on the GPU alone
         tables, append = self.block_tables, self.block_tables.append_block_ids
 
@@ -43,37 +54,56 @@ class SharingRunner(BurstRunner):
 
     def capture_model(self) -> int:
         size: int = super().capture_model()
+        if not self._plan:
+            return size
         shapes = [shape for shape in self.cudagraph_manager.graphs if shape.num_reqs >= _FEWEST_SEQUENCES]
-        if self._plan and shapes:
-            self.cudagraph_manager._capture_descs = {CUDAGraphMode.FULL: shapes}
-            self._use(self._plan)
-            size += super().capture_model()
-            self._use(None)
+        many = [shape for shape in shapes if self._are_many(shape.num_reqs)]
+        few = [shape for shape in shapes if shape not in many]
+        for plan, singles, some in ((None, _ALL, many), (self._plan, _ALL, many), (self._plan, 0, few)):
+            if some:
+                self.cudagraph_manager._capture_descs = {CUDAGraphMode.FULL: some}
+                self._use(plan, singles)
+                size += super().capture_model()
+        self._use(None, 0)
         return size
 
     def prepare_inputs(self, step: Any, shape: Any) -> Any:
         batch = super().prepare_inputs(step, shape)
         if self._plan:
-            self._use(self._plan if self._load_groups(batch, self._plan) else None)
+            self._use(*self._choose(batch, self._plan))
         return batch
 
-    def _use(self, plan: Plan | None) -> None:
-        self._builder.plan = plan
-        self.cudagraph_manager.graphs = self._sharing_graphs if plan else self._plain_graphs
+    def _use(self, plan: Plan | None, singles: int) -> None:
+        self._builder.plan, self._builder.singles = plan, singles
+        self.cudagraph_manager.graphs = self._graphs["sharing" if plan else "singles" if singles else "stock"]
 
-    def _load_groups(self, batch: Any, plan: Plan) -> bool:
-        """Whether the batch has any that are worth it."""
+    def _are_many(self, sequences: int) -> bool:
+        return self.many_sequences is not None and sequences >= self.many_sequences
+
+    def _choose(self, batch: Any, plan: Plan) -> tuple[Plan | None, int]:
+        """The plan, if it has groups that are worth it, and how many sequences `single_queries` takes."""
         decoding = int(np.count_nonzero(batch.num_scheduled_tokens == 1))
         if decoding < _FEWEST_SEQUENCES:
-            return False
-        rows, block_size = batch.idx_mapping_np, self._cache.block_size
-        groups = find_groups(
-            self._table, rows[:decoding], batch.num_computed_tokens_np[:decoding] // block_size
-        )
-        if groups is None or groups.saved_blocks * self._cache.page_size_bytes < self.least_saved_bytes:
-            return False
-        shared = np.pad(groups.shared, (0, len(rows) - decoding))
+            return None, 0
+        rows = batch.idx_mapping_np
+        past = batch.num_computed_tokens_np[:decoding] // self._cache.block_size
+        groups = find_groups(self._table, rows[:decoding], past)
+        if groups and groups.saved_blocks * self._cache.page_size_bytes < self.least_saved_bytes:
+            groups = None
+        is_mixed, singles = decoding < len(rows), 0
+        if self._are_many(decoding if is_mixed else batch.num_reqs_after_padding):
+            longest = (past - groups.shared if groups else past).max()
+            # One long sequence would hold up the step, where FlashAttention splits it.
+            if longest * _PROGRAMS_AT_ONCE > past.sum() * self._cache.num_kv_heads:
+                return None, 0
+            singles = decoding if is_mixed else _ALL
+            self.singles_steps += 1
+        if groups:
+            self._load(plan, groups, rows)
+        return groups and plan, singles
+
+    def _load(self, plan: Plan, groups: Groups, rows: Any) -> None:
+        shared = np.pad(groups.shared, (0, len(rows) - len(groups.shared)))
         most_own = (self.block_tables.num_blocks.np[0, rows] - shared).max()
-        plan.load(groups, blocks_from(self._table, rows, shared, most_own), block_size)
+        plan.load(groups, blocks_from(self._table, rows, shared, most_own), self._cache.block_size)
         self.shared_steps += 1
-        return True

@@ -1,13 +1,21 @@
-"""Joins a query's attention over its own tokens with that over its shared spans, in float32."""
+"""Cascade attention: queries that share a span of keys read it together, and the parts are merged."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
 
 
-def merge(own: Any, own_lse: Any, shared: Any, shared_lse: Any, places: Any) -> None:
-    """Into `own`. Outputs are [query, head, width], and their log-sum-exps [head, query]."""
+def add_shared(
+    attend: Callable[..., Any], query: Any, own: Any, own_lse: Any, members: Any, places: Any
+) -> None:
+    """Merges, in float32, the attention over shared spans into `own`, that over each query's own tokens.
+
+    `attend` is FlashAttention, given those spans, and `members` are its queries. `places` has each query's
+    place among them at each level, or -1. Outputs are [query, head, width], and log-sum-exps [head, query].
+    """
+    shared, shared_lse = attend(q=query.index_select(0, members), causal=False, return_softmax_lse=True)
     (sequences, levels), (_, heads, width) = places.shape, own.shape
     strides = own_lse.stride(0), shared_lse.stride(0)
     padded = triton.next_power_of_2(heads), triton.next_power_of_2(width)

@@ -1,0 +1,80 @@
+"""Attention for many sequences with one query each.
+
+FlashAttention gives a processor to one sequence at a time, and reads nothing between two of them. Here each
+processor has several under way, which keeps the memory busy when they are short.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+_TUNING = {"TILE": 32, "num_warps": 2, "num_stages": 3}
+_LEAST_ROWS = 16  # of a matrix product
+
+
+def attend(query: Any, keys: Any, values: Any, blocks: Any, lengths: Any, scale: float, output: Any) -> Any:
+    """Into `output`. The cache is [block, token, head, width]. Returns the log-sum-exps, as [head, query]."""
+    (sequences, heads, width), (_, block_size, cache_heads, _) = query.shape, keys.shape
+    lse = torch.empty((heads, sequences), dtype=torch.float32, device=query.device)
+    group = heads // cache_heads
+    _attend[(cache_heads, sequences)](
+        *(query, keys, values, blocks, lengths, output, lse),
+        *(scale, query.stride(0), blocks.stride(0), *keys.stride()[:3]),
+        *(block_size, group, max(_LEAST_ROWS, triton.next_power_of_2(group)), width),
+        **_TUNING,
+    )
+    return lse
+
+
+@triton.jit
+def _attend(  # type: ignore[no-untyped-def]
+    query,
+    keys,
+    values,
+    blocks,
+    lengths,
+    output,
+    lse,
+    scale,
+    query_stride,
+    blocks_stride,
+    block_stride,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """For one sequence, and the group of query heads that use one head of the cache."""
+    cache_head, sequence = tl.program_id(0), tl.program_id(1)
+    length, own_blocks = tl.load(lengths + sequence), blocks + sequence * blocks_stride
+    member, column = tl.arange(0, PADDED_GROUP), tl.arange(0, WIDTH)[None, :]
+    head, is_head = cache_head * GROUP + member, member < GROUP
+    in_row = head[:, None] * WIDTH + column
+    queries = tl.load(query + sequence * query_stride + in_row, mask=is_head[:, None], other=0.0)
+
+    # The softmax runs along, with its weights relative to the highest score so far.
+    highest = tl.full([PADDED_GROUP], float("-inf"), tl.float32)
+    total = tl.zeros([PADDED_GROUP], tl.float32)
+    weighted = tl.zeros([PADDED_GROUP, WIDTH], tl.float32)
+    for start in range(0, length, TILE):
+        token = start + tl.arange(0, TILE)
+        is_token = token < length
+        block = tl.load(own_blocks + token // BLOCK_SIZE, mask=is_token, other=0).to(tl.int64)
+        slot = block * block_stride + token % BLOCK_SIZE * TOKEN_STRIDE + cache_head * HEAD_STRIDE
+        key = tl.load(keys + slot[:, None] + column, mask=is_token[:, None], other=0.0)
+        value = tl.load(values + slot[:, None] + column, mask=is_token[:, None], other=0.0)
+        scores = tl.where(is_token[None, :], tl.dot(queries, tl.trans(key)) * scale, float("-inf"))
+        before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
+        weights, shrinking = tl.exp(scores - highest[:, None]), tl.exp(before - highest)
+        total = total * shrinking + tl.sum(weights, 1)
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * shrinking[:, None])
+
+    total = tl.maximum(total, 1.0)  # it is less only for padding, which has no tokens
+    attended = (weighted / total[:, None]).to(output.dtype.element_ty)
+    tl.store(output + sequence * tl.num_programs(0) * GROUP * WIDTH + in_row, attended, mask=is_head[:, None])
+    tl.store(lse + head * tl.num_programs(1) + sequence, highest + tl.log(total), mask=is_head)
