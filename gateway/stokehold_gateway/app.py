@@ -4,32 +4,33 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.services import upkeep
 from stokehold_core.settings.fleet import Fleet
-from stokehold_gateway import client_routes, pages
+from stokehold_gateway import pages
+from stokehold_gateway.apis import audio, triton
 from stokehold_gateway.auth import Keys
 from stokehold_gateway.batches import batch_routes, file_routes
 from stokehold_gateway.batches.processor import run_batches
 from stokehold_gateway.batches.service import service_of
-from stokehold_gateway.http.errors import handle_errors
-from stokehold_gateway.http.fast_path import FastPath
-from stokehold_gateway.http.replies import JsonResponse
-from stokehold_gateway.routes import audio, inference, jobs, listing, overview, triton
+from stokehold_gateway.http.errors import EXPECTED_ERRORS
+from stokehold_gateway.http.replies import Endpoint, JsonResponse, error_response
+from stokehold_gateway.routes import client, inference, jobs, overview
 from stokehold_gateway.routes.docs import add_docs
 from stokehold_gateway.state import Gateway
 
 logger = logging.getLogger(__name__)
 
-_ROUTES = (inference, audio, jobs, listing, client_routes, triton, overview, file_routes, batch_routes, pages)
+_ROUTES = (inference, audio, jobs, client, triton, overview, file_routes, batch_routes, pages)
 
 
 def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
@@ -45,11 +46,12 @@ def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
     app.state.live = None  # the server sets it for a fleet that has a file
     app.state.gateway = Gateway(fleet, redis_url, data_dir)
     service_of(app.state.gateway)  # a storage URL that cannot be used stops the start
-    handle_errors(app)
+    for kind in (*EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(kind, error_response)
     for routes in _ROUTES:
         app.include_router(routes.router)
     add_docs(app)
-    app.add_middleware(FastPath, posts=inference.ENDPOINTS | client_routes.ENDPOINTS)
+    app.add_middleware(_FastPath, posts=inference.ENDPOINTS | client.ENDPOINTS)
     if origins := fleet.gateway.allow_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -59,6 +61,26 @@ def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
             expose_headers=["*"],
         )
     return app
+
+
+class _FastPath:
+    """Takes the busiest routes past FastAPI's routing and wrappers, which are a large part of a short call.
+
+    The routes stay in the app too, which documents them and answers their other HTTP methods.
+    """
+
+    def __init__(self, app: ASGIApp, posts: Mapping[str, Endpoint]) -> None:
+        self._app, self._posts = app, posts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not (endpoint := self._posts.get(scope["path"])):
+            await self._app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            await (await endpoint(request))(scope, receive, send)
+        except EXPECTED_ERRORS as error:  # a stream raises only before it has sent anything
+            await (await error_response(request, error))(scope, receive, send)
 
 
 @asynccontextmanager

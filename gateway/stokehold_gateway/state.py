@@ -1,8 +1,9 @@
 """What one gateway process holds. `GatewayDep` hands it to a route."""
 
-import math
 import time
 from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +12,11 @@ from fastapi import Depends, Request
 from stokehold.coalescer import Coalescer
 from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
+from stokehold_core.connection import translating
 from stokehold_core.jobs.errors import QueueFull, Unavailable
 from stokehold_core.jobs.status import PRIORITY_STEPS, Priority
 from stokehold_core.settings.fleet import Fleet
-from stokehold_gateway.auth import Caller
-from stokehold_gateway.http.errors import HttpError
-from stokehold_gateway.rates import Rates
+from stokehold_core.store.scripts import Scripts
 from stokehold_gateway.relay import Relay
 from stokehold_gateway.sweeper import Sweeper
 
@@ -29,7 +29,8 @@ class Gateway:
         self.sweeper = Sweeper(self.store)
         self.relay = Relay(redis_url)
         self.started_at = int(time.time())
-        self._spend: Coalescer[tuple[str, int], float] = Coalescer(Rates(self.store).spend)
+        self._scripts = Scripts(self.store.redis, "stokehold_gateway")
+        self.spend = Coalescer(self._spend)
         self.use(fleet)
 
     def use(self, fleet: Fleet) -> None:
@@ -44,12 +45,11 @@ class Gateway:
             given["max_tenant_backlog"] = limits.max_backlog
         return JobOptions(tenant=tenant, priority=priority, **given)
 
-    async def spend(self, caller: Caller) -> None:
-        """Count a request that submits work against its tenant's rate, or refuse it."""
-        limit = caller.limits.requests_per_minute
-        if limit and (wait := await self._spend((caller.tenant, limit))):
-            message = f"this tenant has reached its limit of {limit} requests a minute"
-            raise HttpError(429, message, "rate_limit_exceeded", {"Retry-After": str(math.ceil(wait))})
+    @translating
+    async def _spend(self, requests: Sequence[tuple[str, int]]) -> list[float]:
+        """For each (tenant, its limit a minute): 0 if it may pass, or the seconds until it could."""
+        waits = await self._scripts("rate", *chain.from_iterable(requests))
+        return [milliseconds / 1000 for milliseconds in waits]
 
     async def check_ready(self) -> None:
         """Raises Unavailable while no job can be accepted."""

@@ -18,7 +18,7 @@ from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Request, parse_task
 from stokehold_core.jobs.status import PRIORITY_STEPS, JobStatus
 from stokehold_core.store.pausing import set_paused
-from stokehold_core.store.records import Order
+from stokehold_core.store.records import JobRecord, Order
 from stokehold_core.store.runs import RunProgress, recent_runs, report_run
 from stokehold_core.store.selection import Selection, check_not_empty
 from stokehold_core.store.store import Store, Verdict
@@ -68,6 +68,10 @@ class RedisSession(Session):
         mailbox = await self.submit(record["model"], parse_task(record["task"], args, kwargs), options)
         await self.store.mark_replayed(job_id)
         return mailbox.job_id
+
+    async def record(self, job_id: str) -> JobRecord | None:
+        """Unlike `snapshot`, it leaves no trace on the job."""
+        return await self._retrying(lambda: self.store.record(job_id))
 
     async def status(self, job_id: str) -> JobStatus:
         snapshot = await self.snapshot(job_id)

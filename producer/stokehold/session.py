@@ -198,6 +198,6 @@ class Session(ABC):
 
 
 def checked_id(job_id: str) -> str:
-    if not isinstance(job_id, str) or not job_id.isprintable() or len(job_id) > 256:
+    if not isinstance(job_id, str) or not job_id.isprintable() or not 0 < len(job_id) <= 256:
         raise unknown_job(job_id)
     return job_id

@@ -21,10 +21,9 @@ from tests.support import PATIENCE, eventually, fake_model, plain_app
 # ruff: noqa: F811
 OPERATOR = {"Authorization": "Bearer operator"}
 ACTIONS = {
-    "/fleet/pause": {"name": "chat", "paused": True},
-    "/fleet/cancel": {"model": "chat"},
-    "/fleet/replay": {"id": "any"},
-    "/fleet/cancel-batch": {"id": "any"},
+    "/v1/client/set_paused": {"name": "chat", "paused": True},
+    "/v1/client/cancel_jobs": {"filter": {"tenant": "default"}, "dry_run": False},
+    "/v1/client/cancel_batch": {"id": "any"},
 }
 
 
@@ -38,7 +37,9 @@ def app(stack):
 def paused(stack):
     def set_paused(paused):
         body = {"name": "chat", "paused": paused}
-        httpx.post(f"{stack.gateway.url}/fleet/pause", json=body, headers=OPERATOR).raise_for_status()
+        httpx.post(
+            f"{stack.gateway.url}/v1/client/set_paused", json=body, headers=OPERATOR
+        ).raise_for_status()
 
     set_paused(True)
     yield
@@ -151,7 +152,8 @@ def test_two_clicks_act_once_on_what_was_clicked(page, app, count):
     click_twice(page.get_by_role("button", name="Pause"))
     press(page, "Resume")
     expect(page.locator("#notice")).to_have_text("chat is resumed.")
-    assert posts == [{"id": newest.id}, {"name": "chat", "paused": True}, {"name": "chat", "paused": False}]
+    pause, resume = {"name": "chat", "paused": True}, {"name": "chat", "paused": False}
+    assert posts == [{"id": newest.id}, pause, resume, {"name": "chat"}]
 
 
 @pytest.mark.parametrize("hold", ["drained", "its consumer was cancelled"])
@@ -254,7 +256,7 @@ def statuses_of_posts_from(tab, site, gateway_url):
     with tab.expect_navigation() as navigation:
         tab.evaluate(
             "url => { const [form] = document.forms; form.action = url; form.submit() }",
-            f"{gateway_url}/fleet/pause",
+            f"{gateway_url}/v1/client/set_paused",
         )
     return {*statuses, navigation.value.status}
 

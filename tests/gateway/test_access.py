@@ -8,11 +8,10 @@ from stokehold import InvalidRequest
 from stokehold_core.jobs.validation import validated
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.gateway import GatewaySettings
-from stokehold_core.store import Store
 from stokehold_gateway import serve
 from stokehold_gateway.auth import Keys
 from stokehold_gateway.local import LocalGateway
-from stokehold_gateway.rates import Rates
+from stokehold_gateway.state import Gateway
 from tests.gateway.support import KEY_ENVIRONMENT, KEYED, bearer, open_call
 from tests.support import PATIENCE
 
@@ -74,14 +73,14 @@ def test_a_rate_limit_holds_across_gateways_and_spares_other_tenants(keyed, stac
 
 
 async def test_an_allowance_is_earned_back_and_a_refusal_costs_nothing(stack):
-    async with Store(stack.redis_url) as store:
-        rates = Rates(store)
-        waits = await rates.spend([("steady", 600)] * 700)
-        assert waits[:600] == [0] * 600
-        assert set(waits[600:]) == {waits[600]}
-        assert waits[600] == pytest.approx(0.1, abs=0.002)
-        await asyncio.sleep(waits[600] + 0.01)
-        assert await rates.spend([("steady", 600)]) == [0]
+    gateway = Gateway(Fleet(models={}), stack.redis_url, stack.folder)
+    waits = await asyncio.gather(*(gateway.spend(("steady", 120)) for _ in range(200)))
+    assert waits[:120] == [0] * 120
+    assert set(waits[120:]) == {waits[120]}
+    assert waits[120] == pytest.approx(0.5, abs=0.002)
+    await asyncio.sleep(waits[120] + 0.01)
+    assert await gateway.spend(("steady", 120)) == 0
+    await gateway.close()
 
 
 def test_a_backlog_limit_refuses_only_the_model_that_is_backed_up(keyed):

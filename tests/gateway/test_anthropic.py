@@ -7,8 +7,7 @@ import httpx
 import pytest
 
 from stokehold import JobFailed
-from stokehold_gateway.formats.anthropic import MESSAGES
-from stokehold_gateway.routes.message_events import MessageEvents
+from stokehold_gateway.apis.anthropic import MESSAGES, MessageEvents
 from tests.gateway.support import events_of, said
 from tests.support import PATIENCE
 

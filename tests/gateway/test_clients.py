@@ -11,11 +11,11 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from stokehold import InvalidRequest
-from stokehold.openai_format import parse
+from stokehold.openai_format import error_reply, parse
+from stokehold.openai_format.generation import ChatChunks, CompletionChunks
+from stokehold.openai_format.responses import ResponseEvents
 from stokehold.streams import Cursor
-from stokehold_gateway.routes.chunks import ChatChunks, CompletionChunks
-from stokehold_gateway.routes.response_events import ResponseEvents
-from stokehold_gateway.routes.triton_format import TritonCall
+from stokehold_gateway.apis.triton_format import TritonCall
 from tests.gateway.support import said
 
 LONG = "word " * 100
@@ -106,7 +106,9 @@ def test_a_chats_documents_go_to_its_template():
 def test_a_stream_survives_a_reader_that_splits_at_any_line_end(encoder):
     choice = {"index": 0, "text": LINE_ENDS}
     stream = encoder.begin("j") + encoder.deltas(Cursor(None).advance("a", [choice]))
-    stream += encoder.result({"choices": [choice], "usage": {}}) + encoder.error(InvalidRequest(LINE_ENDS))
+    stream += encoder.result({"choices": [choice], "usage": {}}) + encoder.error(
+        *error_reply(InvalidRequest(LINE_ENDS))
+    )
     assert sum(json.dumps(LINE_ENDS) in json.dumps(data) for data in data_in(stream.decode())) >= 2
 
 

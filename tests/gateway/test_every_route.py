@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from stokehold.local import survey
-from stokehold_gateway.formats import JSON_ROUTES
+from stokehold_gateway.apis import JSON_ROUTES
 from stokehold_gateway.local import LocalGateway
 from tests.gateway.support import bearer, open_call, said
 from tests.support import PATIENCE, eventually

@@ -13,10 +13,10 @@ from pydantic import TypeAdapter
 
 from stokehold import InvalidRequest
 from stokehold.openai_format import ROUTES, parse
+from stokehold.openai_format.generation import ChatChunks
+from stokehold.openai_format.responses import ResponseEvents
 from stokehold.streams import Cursor
-from stokehold_gateway.routes.chunks import ChatChunks
-from stokehold_gateway.routes.response_events import ResponseEvents
-from stokehold_gateway.routes.triton_format import TritonCall, TritonInputs
+from stokehold_gateway.apis.triton_format import TritonCall, TritonInputs
 from tests.gateway.support import events_of, said
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 5}

@@ -11,7 +11,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from stokehold_gateway.formats import JSON_ROUTES
+from stokehold_gateway.apis import JSON_ROUTES
 from tests.gateway.support import bearer
 from tests.support import PATIENCE
 from tests.tools import tool

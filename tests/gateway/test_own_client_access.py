@@ -13,7 +13,7 @@ from stokehold.background import blocking
 from stokehold_core.jobs.limits import MAX_INPUTS
 from stokehold_core.store import Store
 from stokehold_core.store.runs import recent_runs
-from stokehold_gateway.client_routes import ENDPOINTS
+from stokehold_gateway.routes.client import ENDPOINTS
 from tests.cli.conftest import stokehold  # noqa: F401
 from tests.gateway.support import bearer
 from tests.support import PATIENCE, eventually
@@ -93,7 +93,16 @@ def test_one_tenants_key_reaches_nothing_of_anothers(acme, call, stack):
         reply = zenith(name, **more)
         assert reply.status_code == 200 and "acme" not in reply.text and failed.id not in reply.text
     assert all(model["totals"] == {} for model in reply.json())
-    for name in ("usage", "risks", "runs", "unowned_queues", "set_paused", "remove"):
+    for name in (
+        "usage",
+        "risks",
+        "runs",
+        "unowned_queues",
+        "set_paused",
+        "remove",
+        "obstacle",
+        "cancel_batch",
+    ):
         assert zenith(name).status_code == 403
     for name, more in (("jobs", {"limit": 1000, "after": None}), ("cancel_jobs", {"dry_run": False})):
         assert zenith(name, filter={"tenant": "acme"}, **more).status_code == 403

@@ -12,14 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
-from stokehold.openai_format.generation import parse_completions
 from stokehold_core.celery.messages import encode_body
-from stokehold_core.json_lines import json_line
+from stokehold_core.json_codec import json_line
 from stokehold_core.services.webhooks import _retry_after
-from stokehold_gateway.formats import JSON_ROUTES
+from stokehold_gateway.apis import JSON_ROUTES
+from stokehold_gateway.apis.triton_format import TritonCall
 from stokehold_gateway.http import body as bodies
 from stokehold_gateway.http.errors import HttpError
-from stokehold_gateway.routes.triton_format import TritonCall
 from tests.gateway.support import said
 
 TEXT = st.text('"\\[]{},: a\n\x85\u2028\u2029é', max_size=8)
@@ -123,9 +122,7 @@ def with_value_at(body, path, value):
 def requests_in(url, body):
     if url == "triton":
         return [TritonCall("m", body).request]
-    if url == "/v1/completions":
-        return parse_completions(body, "m", ())[1]
-    return [JSON_ROUTES[url].parse(body, "m", ()).request]
+    return JSON_ROUTES[url].parse(body, "m", ()).requests
 
 
 @pytest.mark.parametrize("url", BODIES)

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 from huggingface_hub import snapshot_download
 
-from stokehold_gateway.formats.anthropic import MESSAGES
+from stokehold_gateway.apis.anthropic import MESSAGES
 from tests.gateway.support import said
 from tests.vllm.conftest import MINI, PATIENCE
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from stokehold import InvalidRequest
 from stokehold.openai_format import ROUTES, parse
 from stokehold.openai_format.call import IGNORED, OPT_IN
+from stokehold_gateway.apis import JSON_ROUTES, audio
 from stokehold_gateway.batches.objects import NewBatch, NewFile
-from stokehold_gateway.formats import JSON_ROUTES, audio
 from tests.gateway.support import said
 from tests.manual import ROOT
 

@@ -15,17 +15,17 @@ MAX_PAGE_SIZE = 1000
 MAX_ENDED_LISTED = 10_000  # of the fleet's failed jobs, and of each model's others
 BATCH_RUN = "batch"  # stands for the run of any task of the Batch API
 
-_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class JobFilter(Strict):
     """A job is chosen if it meets every field that is given."""
 
-    model: _Name | None = Field(None, description="A name or an alias.")
-    tenant: _Name | None = None
+    model: Name | None = Field(None, description="A name or an alias.")
+    tenant: Name | None = None
     state: State | None = None
     priority: Priority | None = None
-    run: _Name | None = Field(None, description="A bulk run's id, or the last part of its output's path.")
+    run: Name | None = Field(None, description="A bulk run's id, or the last part of its output's path.")
     older_than: float | None = Field(None, ge=0, description="Seconds since it was submitted.")
     newer_than: float | None = Field(None, ge=0, description="Seconds since it was submitted.")
     as_of: float | None = Field(None, ge=0, description="A dry run's, to leave out the jobs that came later.")

@@ -11,19 +11,19 @@ from stokehold_gateway.auth import CallerDep
 from stokehold_gateway.batches.objects import BatchObject, NewBatch, Page, seconds_in
 from stokehold_gateway.batches.records import StoredBatch, StoredFile, new_id
 from stokehold_gateway.batches.service import ServiceDep, not_found
+from stokehold_gateway.context import ContextDep
 from stokehold_gateway.http.body import read_json
 from stokehold_gateway.http.openapi import documented
-from stokehold_gateway.state import GatewayDep
 
 router = APIRouter(prefix="/v1/batches", tags=["Files and batches"])
 
 
 @router.post("", openapi_extra=documented(body=NewBatch))
 async def create_batch(
-    request: Request, caller: CallerDep, gateway: GatewayDep, service: ServiceDep
+    request: Request, caller: CallerDep, context: ContextDep, service: ServiceDep
 ) -> BatchObject:
     """Run every line of an uploaded file, at the lowest priority."""
-    await gateway.spend(caller)
+    await context.spend()
     asked = validated(NewBatch, await read_json(request))
     file = await service.get(StoredFile, caller, asked.input_file_id)
     if file.purpose != "batch":

@@ -18,9 +18,9 @@ from stokehold_gateway.batches.records import StoredFile, new_id
 from stokehold_gateway.batches.service import BatchService, ServiceDep
 from stokehold_gateway.batches.storage import chunks
 from stokehold_gateway.batches.upload import FORM_BYTES, OutOfRoom, Upload, boundary_of
+from stokehold_gateway.context import ContextDep
 from stokehold_gateway.http.body import body_chunks
 from stokehold_gateway.http.errors import HttpError
-from stokehold_gateway.state import GatewayDep
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ class Download(StreamingResponse):
 
 @router.post("", openapi_extra=_UPLOAD)
 async def create_file(
-    request: Request, caller: CallerDep, gateway: GatewayDep, service: ServiceDep
+    request: Request, caller: CallerDep, context: ContextDep, service: ServiceDep
 ) -> FileObject:
     """Upload a batch's input: JSON Lines, one request on each."""
-    await gateway.spend(caller)
+    await context.spend()
     boundary, largest = boundary_of(request.headers.get("content-type")), service.settings.max_file_bytes
     id, wanted = new_id("file-"), min(largest, int(request.headers.get("content-length", largest)))
     room = await service.records.reserve_upload(id, caller.tenant, wanted)

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from stokehold.openai_format import error_body, error_reply
 from stokehold_core.jobs.errors import StokeholdError
-from stokehold_gateway.http.replies import JsonResponse
 
 TRITON_PREFIXES = ("/v2/models", "/v2/health")
 ANTHROPIC_PREFIX = "/v1/messages"
@@ -41,15 +39,10 @@ class HttpError(HTTPException):
         self.code = code
 
 
-def handle_errors(app: FastAPI) -> None:
-    for kind in (*EXPECTED_ERRORS, Exception):
-        app.add_exception_handler(kind, reply_to)
-
-
-async def reply_to(request: Request, error: Exception) -> Response:
+def error_for_route(path: str, error: Exception) -> tuple[dict[str, Any], int, Mapping[str, str] | None]:
+    """The body, status and headers."""
     status, body = status_and_body(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
-    path = request.scope["path"]
     if path.startswith(TRITON_PREFIXES):
         status = 400 if body["error"]["code"] == "model_not_found" else status
         body = {"error": body["error"]["message"]}
@@ -57,7 +50,7 @@ async def reply_to(request: Request, error: Exception) -> Response:
         body = anthropic_error(status, body)
     elif path in ("/v2/embed", "/v2/rerank"):  # where Cohere's clients look
         body["message"] = body["error"]["message"]
-    return JsonResponse(body, status, headers)
+    return body, status, headers
 
 
 def anthropic_error(status: int, body: dict[str, Any]) -> dict[str, Any]:

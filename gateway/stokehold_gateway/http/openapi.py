@@ -1,7 +1,9 @@
 """The OpenAPI document. Routes read their own bodies, so they name their shapes here and not to FastAPI."""
 
+from functools import lru_cache
 from typing import Any
 
+import orjson
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
@@ -9,6 +11,9 @@ from pydantic.json_schema import models_json_schema
 
 from stokehold_core.jobs.results import Record
 from stokehold_gateway.http.errors import TRITON_PREFIXES
+
+# In examples, these stand for a model of this fleet that does each kind of job.
+EXAMPLE_MODELS = {kind: f"<a model to {kind}>" for kind in ("generate", "embed", "pool")}
 
 _OPEN_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
 _REFERENCE = "#/components/schemas/{model}"
@@ -71,7 +76,8 @@ def _json(shape: type[BaseModel]) -> dict[str, Any]:
     return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=shape.__name__)}}}
 
 
-def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
+@lru_cache(maxsize=1)
+def describe(app: FastAPI, *, has_keys: bool) -> bytes:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     for path, operations in document["paths"].items():
         error = _json(TritonError if path.startswith(TRITON_PREFIXES) else Error)
@@ -81,6 +87,9 @@ def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
                 errors = {503: _ERRORS[503]}
             elif has_keys:
                 operation["security"] = [{"key": []}]
+            for parameter in operation.get("parameters", ()):
+                if parameter["name"] == "model":
+                    parameter["example"] = EXAMPLE_MODELS["generate"]
             operation["responses"].pop("422", None)
             for status, description in errors.items():
                 operation["responses"].setdefault(str(status), {"description": description, "content": error})
@@ -90,4 +99,4 @@ def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    return document
+    return orjson.dumps(document)

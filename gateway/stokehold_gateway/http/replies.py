@@ -8,16 +8,17 @@ from itertools import chain
 from typing import Any
 
 import orjson
+from fastapi import Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from fastapi.sse import format_sse_event
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from stokehold_core.jobs.errors import StokeholdError
-from stokehold_core.json_codec import json_line
+from stokehold_gateway.http.errors import error_for_route, status_and_body
 
 logger = logging.getLogger(__name__)
 
+Endpoint = Callable[[Request], Awaitable[Response]]
 Write = Callable[[bytes], Awaitable[None]]
 
 _PIECE_BYTES = 2**18  # of a long reply; other calls are served between pieces
@@ -54,6 +55,10 @@ class JsonResponse(JSONResponse):
         await super().__call__(scope, receive, send)
 
 
+async def error_response(request: Request, error: Exception) -> Response:
+    return JsonResponse(*error_for_route(request.scope["path"], error))
+
+
 def listing_response(scope: Scope, body: dict[str, Any]) -> Response:
     """A JSON reply in which one value may be an iterator. A long one is encoded and sent in pieces."""
     pieces = _pieces(body)
@@ -86,11 +91,11 @@ class EventStream(Response):
     """Runs `produce`, which writes events and returns the last ones.
 
     Nothing is sent before its first write, so until then an error is an ordinary reply with its own status.
-    After that, `encode_error` makes it the last event.
+    After that, `encode_error` makes the last event of its status and body.
     """
 
     def __init__(
-        self, produce: Callable[[Write], Awaitable[bytes]], encode_error: Callable[[Exception], bytes]
+        self, produce: Callable[[Write], Awaitable[bytes]], encode_error: Callable[..., bytes]
     ) -> None:
         self._produce, self._encode_error = produce, encode_error
         self.background = None
@@ -114,12 +119,8 @@ class EventStream(Response):
                 raise
             if not isinstance(error, StokeholdError | ClientDisconnect):
                 logger.exception("a stream failed")
-            last = self._encode_error(error)
+            last = self._encode_error(*status_and_body(error))
         await write(last, more=False)
-
-
-def event(data: object, name: str | None = None, id: str | None = None) -> bytes:
-    return format_sse_event(data_str=json_line(data).decode(), event=name, id=id)
 
 
 @asynccontextmanager

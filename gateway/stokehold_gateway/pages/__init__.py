@@ -1,4 +1,4 @@
-"""The fleet page, for operators. Its script draws what `overview` gathers, and its buttons call `actions`."""
+"""The operators' page. Its script draws what `overview` gathers, and its buttons call /v1/client."""
 
 from importlib.resources import files
 from typing import Annotated
@@ -10,12 +10,10 @@ from fastapi.responses import RedirectResponse
 from stokehold_core.jobs.listing import MAX_ENDED_LISTED
 from stokehold_gateway.auth import page_operator_of
 from stokehold_gateway.http.errors import HttpError
-from stokehold_gateway.pages import actions
 from stokehold_gateway.pages.overview import overview
 from stokehold_gateway.state import GatewayDep
 
 router = APIRouter(include_in_schema=False)
-router.include_router(actions.router, prefix="/fleet")
 
 _ASSETS = {
     "page.js": "text/javascript",

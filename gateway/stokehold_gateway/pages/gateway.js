@@ -1,4 +1,4 @@
-// Calls the page's own routes with the operator's key.
+// Calls a route, named relative to /fleet/, with the operator's key.
 
 // The session is the key itself, in storage that only this origin and tab can read, and only this script sends.
 // A cookie would also go with requests that other sites start, and to other ports of this host.

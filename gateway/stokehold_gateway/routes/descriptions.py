@@ -12,8 +12,9 @@ from stokehold.openai_format import Route, generation, pooling, responses
 from stokehold.openai_format.call import IGNORED, OPT_IN, Json
 from stokehold_core.jobs.params import Text, Texts, TokenIds
 from stokehold_core.jobs.status import Priority
-from stokehold_gateway.formats import anthropic, cohere, tokens
-from stokehold_gateway.http.openapi import documented
+from stokehold_core.jobs.token_tasks import TOKEN_TASKS
+from stokehold_gateway.apis import anthropic, cohere
+from stokehold_gateway.http.openapi import EXAMPLE_MODELS, documented
 
 _Prompts = Text | TokenIds | list[Text | TokenIds]
 
@@ -87,8 +88,8 @@ _EXAMPLES = {
         {"texts": ["cat"], "input_type": "search_query"},
         {"vectors": [[0.0, 1.0]]},
     ),
-    tokens.TOKENIZE: _Example("Tokenize", "Tokenise a text or a conversation", {"prompt": "Hello"}, _TOKENS),
-    tokens.DETOKENIZE: _Example(
+    pooling.TOKENIZE: _Example("Tokenize", "Tokenise a text or a conversation", {"prompt": "Hello"}, _TOKENS),
+    pooling.DETOKENIZE: _Example(
         "Detokenize", "Turn token ids into text", {"tokens": [42]}, {"data": {"prompt": "Hello"}}
     ),
 }
@@ -99,11 +100,14 @@ def describe_route(route: Route) -> dict[str, Any]:
     """The route's `openapi_extra`."""
     example = _EXAMPLES[route]
     call = route.parse({"model": "MODEL"} | example.body, None, ())
-    config = ConfigDict(extra="forbid", defer_build=True, json_schema_extra={"examples": [call.body]})
+    kind = "generate" if getattr(call.request, "task", None) in TOKEN_TASKS else call.request.kind
+    shown: Json = {"examples": [call.body | {"model": EXAMPLE_MODELS[kind]}]}
+    config = ConfigDict(extra="forbid", defer_build=True, json_schema_extra=shown)
     body = create_model(f"{example.name}Request", __config__=config, **_fields(route))
     reply = call.reply("0", example.result | {"usage": {"prompt_tokens": 5}})
-    streams = "stream" in route.params.model_fields and route is not anthropic.COUNT_TOKENS
-    return documented(body=body, example_reply=reply, events=streams) | {"summary": example.summary}
+    return documented(body=body, example_reply=reply, events=bool(route.encoder)) | {
+        "summary": example.summary
+    }
 
 
 def _fields(route: Route) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """/docs and /openapi.json. They need no internet, and their examples name a model of this fleet."""
 
 from contextlib import suppress
-from functools import lru_cache
 from importlib.resources import files
 
 import orjson
@@ -10,18 +9,8 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.staticfiles import StaticFiles
 
 from stokehold_core.jobs.errors import Unavailable
-from stokehold_gateway.http.openapi import describe
-from stokehold_gateway.state import Gateway, GatewayDep
-
-# Which kind of job each request is, by the name of its shape.
-_KINDS = {
-    "generate": (
-        *("ChatRequest", "CompletionRequest", "ResponseRequest", "JobRequest"),
-        *("MessageRequest", "CountRequest", "TokenizeRequest", "DetokenizeRequest"),
-    ),
-    "embed": ("EmbeddingsRequest", "EmbedRequest"),
-    "pool": ("PoolingRequest", "ClassifyRequest", "ScoreRequest", "RerankRequest", "CohereRerankRequest"),
-}
+from stokehold_gateway.http.openapi import EXAMPLE_MODELS, describe
+from stokehold_gateway.state import GatewayDep
 
 
 def add_docs(app: FastAPI) -> None:
@@ -42,32 +31,13 @@ async def _page() -> Response:
 
 
 async def _openapi(request: Request, gateway: GatewayDep) -> Response:
-    return Response(_document(request.app, **await _example_models(gateway)), media_type="application/json")
-
-
-async def _example_models(gateway: Gateway) -> dict[str, str]:
-    """A model for each kind of job. Only a model that has been loaded is known to do a kind."""
-    kinds = {}
-    with suppress(Unavailable):
+    document, kinds = describe(request.app, has_keys=bool(request.app.state.keys)), {}
+    with suppress(Unavailable):  # only a model that has been loaded is known to do a kind
         kinds = {model.name: model.engine.kinds for model in await gateway.store.survey() if model.engine}
     # Every embedding model pools too, so a model that does nothing else is the better example of that.
     specialists_first = sorted(kinds, key=lambda name: len(kinds[name]))
     fallback = next(iter(gateway.fleet.models or kinds), "MODEL")
-    return {
-        kind: next((name for name in specialists_first if kind in kinds[name]), fallback) for kind in _KINDS
-    }
-
-
-@lru_cache(maxsize=1)
-def _document(app: FastAPI, **models: str) -> bytes:
-    document = describe(app, has_keys=bool(app.state.keys))
-    for kind, shapes in _KINDS.items():
-        for shape in shapes:
-            schema = document["components"]["schemas"][shape]
-            schema["examples"] = [example | {"model": models[kind]} for example in schema["examples"]]
-    for operations in document["paths"].values():
-        for operation in operations.values():
-            for parameter in operation.get("parameters", ()):
-                if parameter["name"] == "model":
-                    parameter["example"] = models["generate"]
-    return orjson.dumps(document)
+    for kind, placeholder in EXAMPLE_MODELS.items():
+        model = next((name for name in specialists_first if kind in kinds[name]), fallback)
+        document = document.replace(orjson.dumps(placeholder), orjson.dumps(model))
+    return Response(document, media_type="application/json")

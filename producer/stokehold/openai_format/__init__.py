@@ -1,4 +1,4 @@
-"""OpenAI's and vLLM's request and reply bodies, for the gateway and for batch lines. Free of I/O.
+"""OpenAI's and vLLM's requests, replies and streams, for the gateway and for batch lines. Free of I/O.
 
 call = parse("/v1/chat/completions", body)   # call.model, call.request
 call.reply(job_id, result)                   # the route's JSON, from the result's
@@ -34,7 +34,10 @@ ROUTES: dict[str, Route] = {
 def parse(
     url: object, body: object, *, default_model: str | None = None, allow_extra: Collection[str] = ()
 ) -> Call:
-    """The call that a body stands for, or InvalidRequest. Keys in `allow_extra` move into `extra`."""
+    """The call that a batch line stands for, or InvalidRequest. Keys in `allow_extra` move into `extra`."""
     if not isinstance(url, str) or url not in ROUTES:
         raise InvalidRequest(f"{unknown('url', url, ROUTES)} (urls: {', '.join(ROUTES)})")
-    return ROUTES[url].parse(body, default_model, allow_extra)
+    call = ROUTES[url].parse(body, default_model, allow_extra)
+    if len(call.requests) > 1:
+        raise InvalidRequest("prompt holds several prompts; give each a line of its own")
+    return call

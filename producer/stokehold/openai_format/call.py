@@ -1,10 +1,11 @@
 """What the routes share: sorting a body's keys, and the call that comes of it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stokehold.openai_format.events import Encoder
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import Params
 from stokehold_core.jobs.requests import EmbedRequest, GenerateRequest, PoolRequest
@@ -42,9 +43,13 @@ _OPENAI_MODELS_THAT_TAKE_IDS = frozenset({
 class Call:
     route: "Route"
     model: str  # as the caller spelt it
-    request: AnyRequest
+    requests: Sequence[AnyRequest]  # one for each job; only a completion can have several
     priority: Priority
     body: Json
+
+    @property
+    def request(self) -> AnyRequest:
+        return self.requests[0]
 
     @property
     def streams(self) -> bool:
@@ -61,9 +66,10 @@ class Route:
     params: type[Params]
     own: tuple[str, ...]  # keys that `build` or `render` reads from the body
     unsupported: Mapping[str, tuple[Any, ...]]  # each key with the values that change nothing, and so pass
-    build: Callable[[Json, Json], AnyRequest]  # from the body, and the parameters among its keys
-    render: Callable[[Call, str, Json], Json]  # the reply's one long list may be an iterator
+    build: Callable[[Json, Json], AnyRequest | Sequence[AnyRequest]]  # from the body, and its parameters
+    render: Callable[..., Json]  # from the call, its id and each job's result; one value may be an iterator
     ignored: tuple[str, ...] = ()  # beside those that every route ignores
+    encoder: Callable[[Call], Encoder] | None = None  # of its stream
 
     @cached_property
     def _param_keys(self) -> frozenset[str]:
@@ -95,7 +101,9 @@ class Route:
                 raise InvalidRequest(f"{key}: {value!r:.100} is not supported; leave it out")
         if extra:
             params["extra"] = object_in(params, "extra") | extra
-        return Call(self, model, self.build(body, params), priority_of(body.get("priority")), body)
+        built = self.build(body, params)
+        requests = [built] if isinstance(built, AnyRequest) else built
+        return Call(self, model, requests, priority_of(body.get("priority")), body)
 
 
 def check_depth(body: Json) -> None:

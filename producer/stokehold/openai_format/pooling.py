@@ -1,4 +1,4 @@
-"""/v1/embeddings, /pooling, /classify, /score and /rerank."""
+"""/v1/embeddings, /pooling, /classify, /score, /rerank, /tokenize and /detokenize."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -12,9 +12,9 @@ import pybase64
 from stokehold.openai_format.call import Call, Json, Route, refuse_openai_token_ids, required, usage_of
 from stokehold.openai_format.generation import envelope
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.params import EmbedParams, PoolParams
+from stokehold_core.jobs.params import EmbedParams, Params, PoolParams
 from stokehold_core.jobs.requests import EmbedRequest, PoolRequest
-from stokehold_core.jobs.token_tasks import TOKEN_TASKS
+from stokehold_core.jobs.token_tasks import TOKEN_TASKS, DetokenizeInput, TokenizeInput
 from stokehold_core.jobs.vectors import unpack_vectors
 
 # The options of a conversation, which these routes do not take.
@@ -138,6 +138,13 @@ def _render_rerank(call: Call, job_id: str, result: Json) -> Json:
     return {"id": f"rerank-{job_id}", "model": call.model, "results": results, "usage": usage_of(result)}
 
 
+def _token_route(task: str, *keys: str) -> Route:
+    def build(body: Json, params: Json) -> PoolRequest:
+        return PoolRequest.parse({key: body[key] for key in keys if key in body}, params, task=task)
+
+    return Route(Params, keys, {}, build, lambda _call, _id, result: result["data"])
+
+
 EMBEDDINGS = Route(EmbedParams, ("input", *_ENCODING), _UNSUPPORTED, _build_embeddings, _render_embeddings)
 # GuideLLM asks every route for a stream, and reads plain JSON from this one.
 POOLING = Route(
@@ -154,3 +161,5 @@ _RERANK_KEYS = (*PAIR_KEYS, "return_documents")
 SCORE = Route(PoolParams, PAIR_KEYS, _NOT_FOR_PAIRS, partial(_build_pairs, "score"), _render_score)
 RERANK = Route(PoolParams, _RERANK_KEYS, _NOT_FOR_PAIRS, partial(_build_pairs, "rerank"), _render_rerank)
 COHERE_RERANK = replace(RERANK, build=_build_coheres_rerank)
+TOKENIZE = _token_route("tokenize", *TokenizeInput.model_fields)
+DETOKENIZE = _token_route("detokenize", *DetokenizeInput.model_fields)

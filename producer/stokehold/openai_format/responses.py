@@ -1,9 +1,11 @@
 """/v1/responses, without its stored state: a request becomes a conversation."""
 
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from stokehold.openai_format.call import Call, Json, Route, object_in, objects_in, required, usage_of
+from stokehold.openai_format.events import NamedEvents, event
 from stokehold.openai_format.generation import token_logprobs
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
@@ -123,32 +125,32 @@ def _picked(fields: Json, *keys: str) -> Json:
     return {key: fields[key] for key in keys if fields.get(key) is not None}
 
 
-def text_part(text: str, logprobs: list[Json]) -> Json:
+def _text_part(text: str, logprobs: list[Json]) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 
-def message_item(id: str, parts: list[Json], status: str) -> Json:
+def _message_item(id: str, parts: list[Json], status: str) -> Json:
     return {"type": "message", "id": f"msg_{id}", "role": "assistant", "status": status, "content": parts}
 
 
-def reasoning_item(id: str, parts: list[Json], status: str) -> Json:
+def _reasoning_item(id: str, parts: list[Json], status: str) -> Json:
     return {"type": "reasoning", "id": f"rs_{id}", "status": status, "summary": [], "content": parts}
 
 
-def call_item(id: str, call_id: str | None, function: Json, status: str) -> Json:
+def _call_item(id: str, call_id: str | None, function: Json, status: str) -> Json:
     item = {"type": "function_call", "id": f"fc_{id}", "call_id": call_id or f"call_{id}", "status": status}
     return item | function
 
 
-def status_of(choice: Json) -> str:
+def _status_of(choice: Json) -> str:
     return "incomplete" if choice.get("finish_reason") == "length" else "completed"
 
 
-def response(call: Call, job_id: str, output: list[Json], result: Json | None) -> Json:
+def _response(call: Call, job_id: str, output: list[Json], result: Json | None) -> Json:
     """With no result, a response that is still in progress."""
     body, params = call.body, call.request.params
     assert isinstance(params, GenerateParams)
-    status = status_of(result["choices"][0]) if result else "in_progress"
+    status = _status_of(result["choices"][0]) if result else "in_progress"
     return {
         "id": f"resp_{job_id}",
         "object": "response",
@@ -189,16 +191,122 @@ def _usage(result: Json) -> Json:
 
 def _render(call: Call, job_id: str, result: Json) -> Json:
     [choice] = result["choices"]
-    status, calls = status_of(choice), choice.get("tool_calls") or ()
+    status, calls = _status_of(choice), choice.get("tool_calls") or ()
     output = []
     if thoughts := choice.get("reasoning"):
-        output.append(reasoning_item(job_id, [{"type": "reasoning_text", "text": thoughts}], status))
+        output.append(_reasoning_item(job_id, [{"type": "reasoning_text", "text": thoughts}], status))
     if choice["text"] or not calls:
-        part = text_part(choice["text"], token_logprobs(choice.get("logprobs") or []))
-        output.append(message_item(job_id, [part], status))
+        part = _text_part(choice["text"], token_logprobs(choice.get("logprobs") or []))
+        output.append(_message_item(job_id, [part], status))
     for index, tool in enumerate(calls):
-        output.append(call_item(f"{job_id}_{index}", tool.get("id"), tool["function"], status))
-    return response(call, job_id, output, result)
+        output.append(_call_item(f"{job_id}_{index}", tool.get("id"), tool["function"], status))
+    return _response(call, job_id, output, result)
+
+
+@dataclass(slots=True)
+class _Item:
+    kind: str  # as the names of its events spell it
+    json: Json
+    position: Json
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+
+class ResponseEvents(NamedEvents):
+    """Each output item is opened, added to and closed."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call, self._job_id = call, ""
+        self._items: dict[str | int, _Item] = {}  # by kind, or by a tool call's index
+        self._sequence = 0
+        self._logprobs: list[Json] = []  # of tokens whose text is held back
+
+    def begin(self, job_id: str) -> bytes:
+        self._job_id = job_id
+        for name in ("created", "in_progress"):
+            self._emit(name, response=_response(self._call, job_id, [], None))
+        return self._flush()
+
+    def deltas(self, deltas: list[Json]) -> bytes:
+        for delta in deltas:
+            self._logprobs += token_logprobs(delta.get("logprobs") or [])
+            if thoughts := delta.get("reasoning"):
+                self._add(self._text_item("reasoning_text"), thoughts)
+            if text := delta.get("text"):
+                item, logprobs, self._logprobs = self._text_item("output_text"), self._logprobs, []
+                item.logprobs += logprobs
+                self._add(item, text, logprobs=logprobs)
+            for index, call in enumerate(delta.get("tool_calls") or ()):
+                self._add_call(call.get("index", index), call.get("id"), call.get("function") or {})
+        return self._flush()
+
+    def result(self, result: Json) -> bytes:
+        if not self._items:
+            self._text_item("output_text")
+        status = _status_of(result["choices"][0])
+        for item in self._items.values():
+            self._close(item, status)
+        output = [item.json for item in self._items.values()]
+        self._emit(status, response=_response(self._call, self._job_id, output, result))
+        return self._flush()
+
+    def error(self, status: int, body: Json) -> bytes:
+        # The fields are the protocol's; the nested `error` is what makes OpenAI's SDKs raise.
+        return event(body["error"] | body | {"type": "error", "sequence_number": self._sequence}, "error")
+
+    def _text_item(self, kind: str) -> _Item:
+        if kind not in self._items:
+            make = _message_item if kind == "output_text" else _reasoning_item
+            item = self._open(kind, kind, make(self._job_id, [], "in_progress"))
+            item.position["content_index"] = 0
+            self._emit("content_part.added", **item.position, part=_part(item))
+        return self._items[kind]
+
+    def _add_call(self, index: int, call_id: str | None, function: Json) -> None:
+        name = function.get("name") or ""
+        if index in self._items:
+            self._items[index].json["name"] += name
+        else:
+            opened = {"name": name, "arguments": ""}
+            json = _call_item(f"{self._job_id}_{index}", call_id, opened, "in_progress")
+            self._open(index, "function_call_arguments", json)
+        if arguments := function.get("arguments"):
+            self._add(self._items[index], arguments)
+
+    def _open(self, key: str | int, kind: str, json: Json) -> _Item:
+        self._emit("output_item.added", output_index=len(self._items), item=json)
+        self._items[key] = _Item(kind, json, {"item_id": json["id"], "output_index": len(self._items)})
+        return self._items[key]
+
+    def _add(self, item: _Item, piece: str, **fields: Any) -> None:
+        item.pieces.append(piece)
+        self._emit(f"{item.kind}.delta", **item.position, delta=piece, **fields)
+
+    def _close(self, item: _Item, status: str) -> None:
+        if item.kind == "function_call_arguments":
+            item.json["arguments"] = arguments = "".join(item.pieces)
+            self._emit(f"{item.kind}.done", **item.position, name=item.json["name"], arguments=arguments)
+        else:
+            if item.kind == "output_text":
+                item.logprobs += self._logprobs
+            part = _part(item)
+            item.json["content"] = [part]
+            self._emit(f"{item.kind}.done", **item.position, text=part["text"], logprobs=item.logprobs)
+            self._emit("content_part.done", **item.position, part=part)
+        item.json["status"] = status
+        self._emit("output_item.done", output_index=item.position["output_index"], item=item.json)
+
+    def _emit(self, name: str, /, **fields: Any) -> None:
+        super()._emit(f"response.{name}", sequence_number=self._sequence, **fields)
+        self._sequence += 1
+
+
+def _part(item: _Item) -> Json:
+    text = "".join(item.pieces)
+    return (
+        _text_part(text, item.logprobs) if item.kind == "output_text" else {"type": item.kind, "text": text}
+    )
 
 
 RESPONSES = Route(
@@ -208,4 +316,5 @@ RESPONSES = Route(
     | {"context_management": ([],), "enable_response_messages": (False,)},
     build=_build,
     render=_render,
+    encoder=ResponseEvents,
 )

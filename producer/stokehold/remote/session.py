@@ -1,4 +1,4 @@
-"""A session whose jobs a gateway checks and stores. Each call's other half is in the gateway's `jobs`."""
+"""A session whose jobs a gateway checks and stores. Each call's other half is in the gateway's `calls`."""
 
 import asyncio
 import secrets

@@ -3,17 +3,18 @@
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Response
 from pydantic import ConfigDict, Field
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.results import Record
+from stokehold_gateway.apis.triton_format import MODEL_VERSION, TritonCall, TritonInputs
 from stokehold_gateway.auth import CallerDep, caller_of
+from stokehold_gateway.context import Context, ContextDep
 from stokehold_gateway.http.body import read_json, work_on_body
 from stokehold_gateway.http.openapi import documented
 from stokehold_gateway.http.replies import EventStream, JsonResponse, Write
-from stokehold_gateway.routes.calls import BlockingCall, job_options
-from stokehold_gateway.routes.triton_format import MODEL_VERSION, TritonCall, TritonInputs
+from stokehold_gateway.routes.blocking import BlockingCall
 from stokehold_gateway.state import GatewayDep
 
 router = APIRouter(prefix="/v2", tags=["Triton"])
@@ -100,14 +101,18 @@ async def server_metadata() -> TritonServer:
     return TritonServer(name="stokehold", version=version("stokehold"), extensions=["generate"])
 
 
+async def _read(name: str, context: Context) -> tuple[TritonCall, BlockingCall]:
+    await context.spend()
+    call = await work_on_body(context.request, TritonCall, name, await read_json(context.request))
+    return call, BlockingCall(context, name, [call.request], context.job_options())
+
+
 @router.post("/models/{model:path}/generate", openapi_extra=documented(body=TritonRequest, reply=TritonReply))
-async def generate(name: ModelName, request: Request, gateway: GatewayDep, caller: CallerDep) -> Response:
+async def generate(name: ModelName, context: ContextDep) -> Response:
     """`model` may end in `/versions/1`."""
-    await gateway.spend(caller)
-    call = await work_on_body(request, TritonCall, name, await read_json(request))
+    call, blocking = await _read(name, context)
     if call.streams:
         raise InvalidRequest("stream is true, and generate gives one reply: use generate_stream")
-    blocking = BlockingCall(gateway, request, name, [call.request], job_options(request, caller))
     _, [result] = await blocking.results()
     return JsonResponse(call.reply(result))
 
@@ -117,13 +122,9 @@ async def generate(name: ModelName, request: Request, gateway: GatewayDep, calle
     response_class=Response,
     openapi_extra=documented(body=TritonRequest, events=True),
 )
-async def generate_stream(
-    name: ModelName, request: Request, gateway: GatewayDep, caller: CallerDep
-) -> Response:
+async def generate_stream(name: ModelName, context: ContextDep) -> Response:
     """With `stream` true, an event for each piece of the answer; else one event."""
-    await gateway.spend(caller)
-    call = await work_on_body(request, TritonCall, name, await read_json(request))
-    blocking = BlockingCall(gateway, request, name, [call.request], job_options(request, caller))
+    call, blocking = await _read(name, context)
 
     async def whole(_: Write) -> bytes:
         return call.result((await blocking.results())[1][0])

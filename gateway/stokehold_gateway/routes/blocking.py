@@ -2,58 +2,28 @@
 
 import asyncio
 import hashlib
-import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
 
-from fastapi import Request, Response
+from fastapi import Response
 
 from stokehold.listener import Mailbox
 from stokehold.openai_format.call import AnyRequest, Json
+from stokehold.openai_format.events import Encoder
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.errors import Unavailable, UnknownJob
-from stokehold_gateway.auth import Caller
+from stokehold_gateway.context import Context
 from stokehold_gateway.http.replies import EventStream, Write, set_request_id, set_revisions, while_connected
-from stokehold_gateway.state import Gateway
 
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_MAX_TRACESTATE = 512
 _SUBMITS_AT_ONCE = 32  # of one call's prompts; other calls' jobs go in between
 _RESTARTED = "the worker was lost in the middle of this answer, and a retry would write other text: ask again"
 
 
-class Encoder(Protocol):
-    """Writes one protocol's stream. Each job's deltas are followed by its result."""
-
-    def begin(self, job_id: str) -> bytes: ...
-    def deltas(self, deltas: list[Json]) -> bytes: ...
-    def result(self, result: Json) -> bytes: ...
-    def error(self, error: Exception) -> bytes: ...
-
-
-def job_options(request: Request, caller: Caller, **given: Any) -> JobOptions:
-    """The options that a caller's key and headers decide, and those given."""
-    given.setdefault("idempotency_key", request.headers.get("idempotency-key"))
-    trace = _trace_in(given.pop("trace", request.headers))
-    gateway: Gateway = request.app.state.gateway
-    return gateway.job_options(caller.tenant, trace=trace, **given)
-
-
-def _trace_in(headers: Mapping[str, str]) -> dict[str, str]:
-    trace = {}
-    if _TRACEPARENT.fullmatch(parent := headers.get("traceparent", "")):  # a bad one is to be ignored
-        trace["traceparent"] = parent
-        if 0 < len(state := headers.get("tracestate", "")) <= _MAX_TRACESTATE:
-            trace["tracestate"] = state
-    return trace
-
-
 @dataclass(slots=True)
 class BlockingCall:
-    gateway: Gateway
-    http: Request
+    context: Context
     model: str
     requests: Sequence[AnyRequest]
     options: JobOptions
@@ -61,19 +31,19 @@ class BlockingCall:
     async def results(self) -> tuple[str, list[Json]]:
         """The first job's id, and every job's result."""
         async with self._jobs() as ids:
-            results = [await self.gateway.session.result(id) for id in ids]
-            set_revisions(self.http.scope, results)
+            results = [await self.context.session.result(id) for id in ids]
+            set_revisions(self.context.request.scope, results)
             return ids[0], results
 
     def stream(self, encoder: Encoder) -> Response:
-        session = self.gateway.session
+        session = self.context.session
 
         async def produce(write: Write) -> bytes:
             async with self._jobs() as ids:
                 streams = [session.stream(id) for id in ids]
                 # Only a worker can refuse some input, so the status waits for each job's first events.
                 firsts = [await anext(stream, []) for stream in streams]
-                set_revisions(self.http.scope, (first[0] for first in firsts if first))
+                set_revisions(self.context.request.scope, (first[0] for first in firsts if first))
                 unsent = encoder.begin(ids[0])
                 for id, first, stream in zip(ids, firsts, streams, strict=True):
                     await write(unsent + encoder.deltas(first))
@@ -92,20 +62,18 @@ class BlockingCall:
         try:
             # Not interrupted by a hang-up, which could leave a job stored and its id unknown.
             await self._submit(mailboxes)
-            set_request_id(self.http.scope, mailboxes[0].job_id)
-            async with while_connected(self.http.receive):
+            set_request_id(self.context.request.scope, mailboxes[0].job_id)
+            async with while_connected(self.context.request.receive):
                 yield [mailbox.job_id for mailbox in mailboxes]
         except UnknownJob:
             raise Unavailable("Redis lost this call's job: ask again") from None
         finally:
             # A caller that sent an idempotency key may come back for the same job, so that job is kept.
             for mailbox in () if self.options.idempotency_key else mailboxes:
-                self.gateway.sweeper.forget(mailbox.job_id)
+                self.context.gateway.sweeper.forget(mailbox.job_id)
 
     async def _submit(self, accepted: list[Mailbox]) -> None:
-        async def submit(request: AnyRequest, options: JobOptions) -> Mailbox:
-            return await self.gateway.session.submit(self.model, request, options)
-
+        submit = partial(self.context.session.submit, self.model)
         accepted.append(await submit(self.requests[0], self.options))
         for start in range(1, len(self.requests), _SUBMITS_AT_ONCE):
             group = enumerate(self.requests[start : start + _SUBMITS_AT_ONCE], start)

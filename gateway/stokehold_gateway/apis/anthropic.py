@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pydantic_core import from_json
-
 from stokehold.openai_format.call import Call, Json, Route, object_in, objects_in, required
+from stokehold.openai_format.events import NamedEvents, event
 from stokehold_core.jobs.errors import InvalidRequest, JobFailed
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import GenerateRequest, PoolRequest
-from stokehold_gateway.formats.anthropic_messages import conversation_of
+from stokehold_core.json_codec import load_result
+from stokehold_gateway.apis.anthropic_messages import conversation_of
+from stokehold_gateway.http.errors import anthropic_error
 
 _OWN = ("messages", "output_config", "stop_sequences", "system", "thinking", "tool_choice", "tools")
 _IGNORED = (
@@ -91,7 +92,7 @@ def _build_count(body: Json, params: Json) -> PoolRequest:
     return PoolRequest.parse(input, kept, task="tokenize")
 
 
-def message(call: Call, job_id: str) -> Json:
+def _message(call: Call, job_id: str) -> Json:
     """A message that is still empty."""
     return {
         "id": f"msg_{job_id}",
@@ -105,7 +106,7 @@ def message(call: Call, job_id: str) -> Json:
     }
 
 
-def ending(choice: Json) -> Json:
+def _ending(choice: Json) -> Json:
     if choice.get("finish_reason") == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if choice.get("tool_calls"):
@@ -115,7 +116,7 @@ def ending(choice: Json) -> Json:
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def usage_of(result: Json) -> Json:
+def _usage_of(result: Json) -> Json:
     """Anthropic counts the tokens that were read from the cache apart from the rest of the input."""
     usage = result["usage"]
     cached = usage.get("cached_tokens", 0)
@@ -126,15 +127,15 @@ def usage_of(result: Json) -> Json:
     }
 
 
-def text_block(text: str) -> Json:
+def _text_block(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def thinking_block(text: str) -> Json:
+def _thinking_block(text: str) -> Json:
     return {"type": "thinking", "thinking": text, "signature": ""}
 
 
-def tool_block(call: Json, spare_id: str, input: Any) -> Json:
+def _tool_block(call: Json, spare_id: str, input: Any) -> Json:
     name = call["function"].get("name") or ""
     return {"type": "tool_use", "id": call.get("id") or f"toolu_{spare_id}", "name": name, "input": input}
 
@@ -142,21 +143,87 @@ def tool_block(call: Json, spare_id: str, input: Any) -> Json:
 def _render(call: Call, job_id: str, result: Json) -> Json:
     [choice] = result["choices"]
     calls, was_cut = choice.get("tool_calls") or (), choice.get("finish_reason") == "length"
-    content = [thinking_block(choice["reasoning"])] if choice.get("reasoning") else []
+    content = [_thinking_block(choice["reasoning"])] if choice.get("reasoning") else []
     if choice["text"] or not (calls or content):
-        content.append(text_block(choice["text"]))
+        content.append(_text_block(choice["text"]))
     for index, tool in enumerate(calls):
         try:
-            input = from_json(tool["function"]["arguments"] or "{}", allow_partial=was_cut)
+            input = load_result(tool["function"]["arguments"] or "{}", may_be_cut=was_cut)
         except ValueError as error:
             raise JobFailed(f"the model wrote a tool's input that is not JSON: {error}") from None
-        content.append(tool_block(tool, f"{job_id}_{index}", input))
-    return message(call, job_id) | {"content": content, "usage": usage_of(result)} | ending(choice)
+        content.append(_tool_block(tool, f"{job_id}_{index}", input))
+    return _message(call, job_id) | {"content": content, "usage": _usage_of(result)} | _ending(choice)
 
 
 def _render_count(call: Call, job_id: str, result: Json) -> Json:
     return {"input_tokens": result["data"]["count"]}
 
 
-MESSAGES = Route(GenerateParams, _OWN, _UNSUPPORTED, _build, _render, ignored=_IGNORED)
-COUNT_TOKENS = Route(GenerateParams, _OWN, _UNSUPPORTED, _build_count, _render_count, ignored=_IGNORED)
+class MessageEvents(NamedEvents):
+    """Each content block is started, added to and stopped."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call, self._job_id = call, ""
+        self._index, self._open_type = -1, ""  # of the latest block
+        self._tool_blocks: dict[int, int] = {}  # a block's index, by its tool call's
+        self._held_text = ""  # that came in the middle of a tool call
+
+    def begin(self, job_id: str) -> bytes:
+        self._job_id = job_id
+        self._emit("message_start", message=_message(self._call, job_id))
+        return self._flush()
+
+    def deltas(self, deltas: list[Json]) -> bytes:
+        for delta in deltas:
+            if thoughts := delta.get("reasoning"):
+                self._add_thinking(thoughts)
+            if text := delta.get("text"):
+                if self._open_type == "tool_use":
+                    self._held_text += text
+                else:
+                    self._add_text(text)
+            for index, call in enumerate(delta.get("tool_calls") or ()):
+                self._add_call(call.get("index", index), call | {"function": call.get("function") or {}})
+        return self._flush()
+
+    def result(self, result: Json) -> bytes:
+        if self._held_text or not self._open_type:
+            self._add_text(self._held_text)
+        self._emit("content_block_stop", index=self._index)
+        self._emit("message_delta", delta=_ending(result["choices"][0]), usage=_usage_of(result))
+        self._emit("message_stop")
+        return self._flush()
+
+    def error(self, status: int, body: Json) -> bytes:
+        return event(anthropic_error(status, body), "error")
+
+    def _add_thinking(self, thoughts: str) -> None:
+        if self._open_type != "thinking":
+            self._start(_thinking_block(""))
+        self._add(self._index, type="thinking_delta", thinking=thoughts)
+
+    def _add_text(self, text: str) -> None:
+        if self._open_type != "text":
+            self._start(_text_block(""))
+        self._add(self._index, type="text_delta", text=text)
+
+    def _add_call(self, number: int, call: Json) -> None:
+        if number not in self._tool_blocks:
+            self._start(_tool_block(call, f"{self._job_id}_{number}", {}))
+            self._tool_blocks[number] = self._index
+        if arguments := call["function"].get("arguments"):
+            self._add(self._tool_blocks[number], type="input_json_delta", partial_json=arguments)
+
+    def _start(self, block: Json) -> None:
+        if self._open_type:
+            self._emit("content_block_stop", index=self._index)
+        self._index, self._open_type = self._index + 1, block["type"]
+        self._emit("content_block_start", index=self._index, content_block=block)
+
+    def _add(self, index: int, **delta: str) -> None:
+        self._emit("content_block_delta", index=index, delta=delta)
+
+
+MESSAGES = Route(GenerateParams, _OWN, _UNSUPPORTED, _build, _render, _IGNORED, MessageEvents)
+COUNT_TOKENS = Route(GenerateParams, _OWN, _UNSUPPORTED, _build_count, _render_count, _IGNORED)

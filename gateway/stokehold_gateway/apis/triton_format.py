@@ -6,12 +6,11 @@ import orjson
 from pydantic import ConfigDict, Field
 
 from stokehold.openai_format.call import Json, check_depth, object_in
+from stokehold.openai_format.events import Encoder, event
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_core.jobs.validation import Strict, validated
-from stokehold_gateway.http.errors import status_and_body
-from stokehold_gateway.http.replies import event
 
 MODEL_VERSION = "1"
 
@@ -35,7 +34,7 @@ class _Sampling(GenerateParams):
     synonyms = GenerateParams.synonyms | {"lora_name": "lora"}
 
 
-class TritonCall:
+class TritonCall(Encoder):
     """One request, and the encoder of its replies."""
 
     def __init__(self, model: str, body: Json) -> None:
@@ -84,9 +83,6 @@ class TritonCall:
             reply["num_output_tokens"] = result["usage"]["completion_tokens"]
         return reply
 
-    def begin(self, job_id: str) -> bytes:
-        return b""
-
     def deltas(self, deltas: list[Json]) -> bytes:
         """A choice's last piece waits for the result, which has the counts that go with it."""
         choices = range(self.request.size)
@@ -99,8 +95,8 @@ class TritonCall:
     def result(self, result: Json) -> bytes:
         return event(self.reply(result))
 
-    def error(self, error: Exception) -> bytes:
-        return event({"error": status_and_body(error)[1]["error"]["message"]})
+    def error(self, status: int, body: Json) -> bytes:
+        return event({"error": body["error"]["message"]})
 
     def _outputs(self, pieces: list[Json]) -> Json:
         inputs, logprobs = self._inputs, [piece.get("logprobs") or [] for piece in pieces]
