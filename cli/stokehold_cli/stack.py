@@ -3,27 +3,42 @@
 import os
 import signal
 import socket
+import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 import filelock
 
 from stokehold.background import blocking
-from stokehold_cli.components import Component, Server, Workers
+from stokehold.loading import LoadingLines
+from stokehold.local import Component, LocalStack, Supervisor
 from stokehold_cli.terminal import note, show, table, without_login
 from stokehold_core import extras
 from stokehold_core.connection import URL_FILE, data_dir
-from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, Unavailable
+from stokehold_core.jobs.errors import InvalidRequest, StokeholdError
 from stokehold_core.processes.embedded import EmbeddedRedis, write_private
 from stokehold_core.processes.launcher import free_port
+from stokehold_core.processes.readiness import answers_http
 from stokehold_core.settings.fleet import load_fleet
 from stokehold_core.settings.fleet_file import APPLIED_VARIABLE
 from stokehold_core.store import Store
 
 _FLOWER_PORT = 5555
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Server(Component):
+    def __init__(
+        self, name: str, arguments: list[str], env: Mapping[str, str], logs: Path | None, host: str, port: int
+    ) -> None:
+        super().__init__(name, [*arguments, "--host", host, "--port", str(port)], env, logs)
+        self.port, self._host = port, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def is_ready(self) -> bool:
+        return self.has_started or answers_http(self._host, self.port)
 
 
 class Stack:
@@ -33,16 +48,17 @@ class Stack:
         self._source, self._fleet = source, load_fleet(source)
         self._folder = folder.absolute()
         self._logs = None if verbose else self._folder / "logs"
-        self._redis: EmbeddedRedis | None = None
         self._servers: list[Server] = []
         self._stop_requests = 0
-        self._cleanup = ExitStack()
+        # Logs on the terminal would break up lines that are redrawn.
+        self._lines = LoadingLines(live=bool(self._logs) and sys.stderr.isatty())
+        self._processes = LocalStack(lasting=True, lines=self._lines)
 
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         pid_file = self._folder / "up.pid"
         try:
-            self._cleanup.enter_context(filelock.FileLock(self._folder / "up.lock", blocking=False))
+            self._processes.enter_context(filelock.FileLock(self._folder / "up.lock", blocking=False))
         except filelock.Timeout:
             owner = f" (process {pid_file.read_text()})" if pid_file.exists() else ""
             raise StokeholdError(
@@ -58,16 +74,15 @@ class Stack:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        with self._processes:
+            self._lines.stop_redrawing()
+            self._stop(self._processes.components)
 
     def use_redis(self, url: str | None) -> None:
         """With no URL, start the folder's own."""
-        if not url:
-            self._redis = self._cleanup.enter_context(EmbeddedRedis.kept_in(self._folder / "redis"))
-            url = self._redis.url
-        self._url, self._store = url, Store(url)
+        self._url = url = url or self._processes.add_redis(EmbeddedRedis.kept_in(self._folder / "redis"))
         self._env = {"STOKEHOLD_REDIS_URL": url, "STOKEHOLD_DATA_DIR": str(self._folder)}
-        for risk in blocking(self._store.risks):
+        for risk in blocking(Store(url).risks):
             note(f"warning: {risk}")
         write_private(self._folder / URL_FILE, url)
 
@@ -87,7 +102,8 @@ class Stack:
             return
         if reason := self._why_taken(host, port):
             raise InvalidRequest(f"{name} cannot listen on {host}:{port} ({reason}): give another {option}")
-        self._servers.append(Server(name, arguments, self._env_of(name), self._logs, host, port))
+        server = Server(name, arguments, self._env_of(name), self._logs, host, port)
+        self._servers.append(self._processes.add(server))
 
     def _env_of(self, component: str) -> dict[str, str]:
         applied = self._folder / f"applied-{component}.json"
@@ -108,19 +124,10 @@ class Stack:
         arguments = [self._source, "--probes", probes] if probes else [self._source]
         where = f"; logs are in {self._logs}" if self._logs else ""
         note(f"starting {', '.join(self._fleet.models)}{where}")
-        workers = Workers(arguments, self._env_of("worker"), self._logs, self._fleet, self._store)
-        components = [workers, *self._servers]
-        self._cleanup.callback(self._stop, components)
-        self._cleanup.callback(workers.lines.stop_redrawing)
-        for component in components:
-            component.spawn()
+        self._processes.add(Supervisor(arguments, self._env_of("worker"), self._logs))
         announced = False
         while not self._stop_requests:
-            self._keep_redis_up()
-            with suppress(Unavailable):
-                for component in components:
-                    component.keep_running()
-            if not announced and all(component.has_started for component in components):
+            if self._processes.check() and not announced:
                 show(f"\nStokehold is ready. Ctrl-C stops it.\n\n{self._addresses()}\n")
                 announced = True
             time.sleep(1 if announced else 0.25)
@@ -133,11 +140,6 @@ class Stack:
         option = "" if self._folder == data_dir() else f" --data-dir {self._folder}"
         places["try"] = f"stokehold status{option}"
         return table(("models", ", ".join(self._fleet.models)), places.items())
-
-    def _keep_redis_up(self) -> None:
-        if self._redis and not self._redis.is_running():
-            note("redis ended; starting it again")
-            self._redis.start()
 
     def _on_stop_signal(self, *_: object) -> None:
         self._stop_requests += 1
@@ -155,5 +157,3 @@ class Stack:
                     kill = requests > component.signals_before_kill
                     component.process.send_signal(signal.SIGKILL if kill else signal.SIGTERM)
             time.sleep(0.05)
-        for component in components:
-            component.stop()

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stokehold.local import write_fleet
-from stokehold_core.processes.launcher import ChildProcess, python_module
+from stokehold.local import Component, write_fleet
 from stokehold_core.processes.readiness import answers_http
 
 
-class LocalGateway(ChildProcess):
+class LocalGateway(Component):
     """Serves `fleet`, the tables of a fleet file, on a free port. Its file and log go in `folder`."""
 
     def __init__(
@@ -26,9 +25,7 @@ class LocalGateway(ChildProcess):
         fleet_file = write_fleet(fleet, folder / "gateway.json")
         arguments = [str(fleet_file), "--port", "0", "--data-dir", str(data_dir or folder)]
         env = {"STOKEHOLD_REDIS_URL": redis_url, "STOKEHOLD_API_KEY": "", **(env or {})}
-        command = python_module("stokehold_cli", "gateway", *arguments)
-        super().__init__("gateway", command, env=env, log_file=folder / "gateway.log")
-        self.spawn()
+        super().__init__("gateway", arguments, env, folder)
 
     def is_ready(self) -> bool:
         listening = re.search(r"listens on (http://\[?([\w.:]+)]?:(\d+))\D", self.log())

@@ -2,18 +2,10 @@
 
 import time
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.logs import inert, note
 
 _REMINDER_SECONDS = 15  # between a loading worker's lines of progress
-
-
-def why_it_cannot_start(worker: WorkerStatus) -> str:
-    return f"model {worker.model} cannot start: {worker.start_failure or worker.detail}"
 
 
 class LoadingLines:
@@ -24,9 +16,13 @@ class LoadingLines:
         self._printed: dict[str, tuple[str, float]] = {}  # by worker: the state last printed, and when
         self._lines: dict[str, str] = {}
         self._explained: set[str] = set()
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+        self._live = None
         if live:
-            self._live.start()
+            from rich.console import Console  # rich is slow to import
+            from rich.live import Live
+
+            console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+            self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
 
     def show(self, worker: WorkerStatus) -> None:
         if worker.auto_replicas and worker.model not in self._explained:
@@ -34,17 +30,20 @@ class LoadingLines:
             note(f"{worker.model} gets {worker.auto_replicas}")
         state, printed_at = self._printed.get(worker.name, ("", 0))
         seconds = time.monotonic() - self._began
-        reminder_is_due = self._live.is_started or seconds > printed_at + _REMINDER_SECONDS
+        reminder_is_due = self._live or seconds > printed_at + _REMINDER_SECONDS
         if worker.state == state and not (state == "starting" and reminder_is_due):
             return
         self._printed[worker.name] = worker.state, seconds
         place = f"GPU {','.join(worker.gpus)}" if worker.gpus else "CPU"
         detail = f": {worker.detail}" if worker.detail else ""
         self._lines[worker.name] = inert(f"{seconds:5.0f} s  {worker.model} ({place}) {worker.state}{detail}")
-        if self._live.is_started:
-            self._live.update(Text("\n".join(self._lines.values())), refresh=True)
+        if self._live:
+            self._live.start()
+            self._live.update("\n".join(self._lines.values()), refresh=True)
         else:
             note(self._lines[worker.name])
 
     def stop_redrawing(self) -> None:
-        self._live.stop()
+        if self._live:
+            self._live.stop()
+        self._live = None

@@ -3,23 +3,24 @@
 import asyncio
 import os
 import shutil
+import signal
 import tempfile
 import threading
 import weakref
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 from stokehold.link import Link
-from stokehold.local import LocalSupervisor
+from stokehold.loading import LoadingLines
+from stokehold.local import LocalStack, LocalSupervisor, write_fleet
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
-from stokehold_core.jobs.status import WorkerStatus
-from stokehold_core.logs import note
 from stokehold_core.processes.embedded import EmbeddedRedis
-from stokehold_core.processes.readiness import all_warm
+from stokehold_core.processes.launcher import POLL_SECONDS
 from stokehold_core.settings.fleet import Fleet
+from stokehold_core.settings.model import Workload
 
-_POLL_SECONDS = 0.25
 _WATCH_SECONDS = 1
 # A run's output is its record, so this Redis need keep nothing.
 _IN_MEMORY_ONLY = {"appendonly": "no"}
@@ -34,11 +35,10 @@ class TemporaryStack:
         self.fleet = fleet
         self.runs = 0  # those that use it now
         self.is_sound = False  # its engines have loaded, and it has not ended since
+        self.workloads = dict.fromkeys(fleet.models, Workload())  # of all its runs so far
         self._owner = os.getpid()
         self._guard = threading.Lock()
-        self._processes = ExitStack()
-        self._folder: Path | None = None
-        self._told: set[str] = set()
+        self._processes = LocalStack(lines=LoadingLines(live=False))
         self._is_stopped = self._keep_logs = False
 
     @property
@@ -46,76 +46,55 @@ class TemporaryStack:
         """False after a fork: the processes are the parent's."""
         return self._owner == os.getpid()
 
-    async def wait_until_warm(self, *, aloud: bool) -> None:
-        from stokehold.loading import LoadingLines, why_it_cannot_start  # rich is slow to import
+    @property
+    def has_died(self) -> bool:
+        return self.is_sound and not self._processes.is_running()
 
-        await asyncio.to_thread(self._start)
-        lines = LoadingLines(live=False)
-        one_of_each = dict.fromkeys(self.fleet.models, 1)  # the others join the run as they are ready
-        while not self.is_sound:
-            await asyncio.sleep(_POLL_SECONDS)
-            ending = self.why_it_ended()  # read first, so that the survey has the workers' last states
-            workers = await self._workers()
-            for worker in workers:
-                # A fleet tries again for ever. Someone waits for this run, so it gets one more try.
-                if worker.state == "failed" or (worker.state == "backoff" and worker.restarts):
-                    raise self._failure(why_it_cannot_start(worker))
-                if aloud:
-                    lines.show(worker)
-            if ending:
-                raise self._failure(ending)
-            self.is_sound = all_warm(workers, one_of_each)
+    async def wait_until_warm(self) -> None:
+        while not await asyncio.to_thread(self._check):
+            await asyncio.sleep(POLL_SECONDS)
+        self.is_sound = True
 
     async def watch(self) -> None:
         """Raises once the stack has ended, since a run would wait for it for ever."""
-        while not (ending := self.why_it_ended()):
+        while True:
+            await asyncio.to_thread(self._check)
             await asyncio.sleep(_WATCH_SECONDS)
-            self._tell_of_failed_starts(await self._workers())
-        self.is_sound = False
-        raise self._failure(f"{ending}\nthe same command resumes")
 
-    async def _workers(self) -> list[WorkerStatus]:
-        """Empty while Redis does not answer. `why_it_ended` tells whether it never will."""
-        try:
-            models = await self.link.session().store.survey()
-        except Unavailable:
-            return []
-        return [worker for model in models for worker in model.workers]
-
-    def _tell_of_failed_starts(self, workers: list[WorkerStatus]) -> None:
-        for worker in workers:
-            if worker.start_failure and worker.state != "ready" and worker.start_failure not in self._told:
-                self._told.add(worker.start_failure)
-                note(f"a replica of {worker.model} did not start: {worker.start_failure}")
-
-    def why_it_ended(self) -> str | None:
-        for process in (self._redis, self._supervisor):
-            if not process.is_running():
-                return f"this run's {process.name} ended: {process.last_words()}"
-        return None
-
-    def _failure(self, cause: str) -> StokeholdError:
-        self._keep_logs = True
-        return StokeholdError(f"{cause}\nthe log is {self._supervisor.log_file}")
-
-    def _start(self) -> None:
+    def _check(self) -> bool:
         with self._guard:
             if self._is_stopped:
                 raise Unavailable("the stack that this run was to use has been stopped")
-            if self._folder:
-                return
-            folder = Path(tempfile.mkdtemp(prefix="stokehold-"))
-            self._processes.callback(self._clean_up, folder)
-            self._redis = self._processes.enter_context(EmbeddedRedis(folder, settings=_IN_MEMORY_ONLY))
-            self.link = Link(self._redis.url)
-            # Nobody collects a job that ends after its run, so there is nothing to drain.
-            models = {
-                name: model.model_dump(mode="json", exclude_unset=True) | {"drain_seconds": 0}
-                for name, model in self.fleet.models.items()
-            }
-            supervisor = LocalSupervisor(self._redis.url, {"models": models}, folder)
-            self._supervisor = self._processes.enter_context(supervisor)
-            self._folder = folder
+            if not self._processes.components:
+                self._start()
+            try:
+                is_ready = self._processes.check()
+            except StokeholdError as error:
+                advice = "\nthe same command resumes" if self.is_sound else ""
+                self.is_sound, self._keep_logs = False, True
+                raise StokeholdError(f"{error}{advice}") from None
+            if is_ready and any(now.outgrows(self._told[name]) for name, now in self.workloads.items()):
+                write_fleet(self._tables(), self._supervisor.fleet_file)
+                self._supervisor.process.send_signal(signal.SIGHUP)
+            return is_ready
+
+    def _start(self) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="stokehold-"))
+        self._processes.callback(self._clean_up, folder)
+        self.link = Link(self._processes.add_redis(EmbeddedRedis(folder, settings=_IN_MEMORY_ONLY)))
+        self._supervisor = self._processes.add(LocalSupervisor(self.link.url, self._tables(), folder))
+        self._supervisor.waits_for = "every model"  # the other workers join the run as they are ready
+
+    def _tables(self) -> dict[str, Any]:
+        """The supervisor suits each model to its workload."""
+        self._told = dict(self.workloads)
+        # Nobody collects a job that ends after its run, so there is nothing to drain.
+        models = {
+            name: model.model_dump(mode="json", exclude_unset=True)
+            | {"drain_seconds": 0, "workload": self._told[name].model_dump()}
+            for name, model in self.fleet.models.items()
+        }
+        return {"models": models}
 
     def stop(self) -> None:
         if self.is_ours:
@@ -142,14 +121,18 @@ class TemporaryStacks:
         return any(_can_serve(stack, fleet) and stack.is_sound for stack in list(self._stacks))
 
     @asynccontextmanager
-    async def using(self, fleet: Fleet) -> AsyncIterator[TemporaryStack]:
-        """The stack that runs this fleet. It may still have to start."""
+    async def using(
+        self, fleet: Fleet, workloads: Mapping[str, Workload] | None = None
+    ) -> AsyncIterator[TemporaryStack]:
+        """The stack that runs this fleet. It may still have to start. `workloads` are by model."""
         with self._guard:
             stack = next((stack for stack in self._stacks if _can_serve(stack, fleet)), None)
             if stack is None:
                 stack = TemporaryStack(fleet)
                 self._stacks.append(stack)
             stack.runs += 1
+            for name in fleet.models:
+                stack.workloads[name] += (workloads or {}).get(name, Workload(is_open_ended=True))
         try:
             await self.stop_idle()  # they hold the GPU that this one needs
             yield stack
@@ -173,8 +156,7 @@ class TemporaryStacks:
 
 
 def _can_serve(stack: TemporaryStack, fleet: Fleet) -> bool:
-    has_died = stack.is_sound and stack.why_it_ended()
-    return stack.is_ours and stack.fleet == fleet and not has_died
+    return stack.is_ours and stack.fleet == fleet and not stack.has_died
 
 
 async def _close(stacks: list[TemporaryStack]) -> None:

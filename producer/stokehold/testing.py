@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from stokehold.background import blocking
 from stokehold.client import Client
-from stokehold.local import LocalSupervisor
+from stokehold.local import LocalStack, LocalSupervisor
 from stokehold_core import extras
 from stokehold_core.jobs.requests import Kind, PoolTask
 from stokehold_core.jobs.status import Priority
@@ -120,16 +120,15 @@ class FakeFleet:
 
     def _start(self, parts: ExitStack, tables: dict[str, Any], folder: Path) -> None:
         """Sets `redis_url`, returns once the workers are ready, and leaves their stop to `parts`."""
-        redis = parts.enter_context(EmbeddedRedis(folder, settings={"appendfsync": "no"}))
-        self.redis_url = redis.url
-        supervisor = parts.enter_context(LocalSupervisor(self.redis_url, tables, folder))
+        stack = parts.enter_context(LocalStack())
+        self.redis_url = stack.add_redis(EmbeddedRedis(folder, settings={"appendfsync": "no"}))
+        stack.add(LocalSupervisor(self.redis_url, tables, folder))
         if self._has_gateway:
             extras.require("gateway")
             from stokehold_gateway.local import LocalGateway
 
-            gateway = parts.enter_context(LocalGateway(self.redis_url, tables, folder))
-            self.gateway_url = gateway.wait_until_ready(needing=redis).url
-        supervisor.wait_until_ready(needing=redis)
+            self.gateway_url = stack.add(LocalGateway(self.redis_url, tables, folder)).wait_until_ready().url
+        stack.wait_until_ready()
 
     def _tables(self) -> dict[str, Any]:
         engine = self._engine | {"request_log": self._request_log}

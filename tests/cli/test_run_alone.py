@@ -101,7 +101,7 @@ def test_a_redis_that_dies_while_the_model_loads_is_named(launch):
     [redis] = [process for process in command.family() if process.name().endswith("-server")]
     redis.kill()
     assert command.wait() == 1
-    assert "this run's embedded Redis ended" in command.output()
+    assert "the embedded Redis ended" in command.output()
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_a_run_whose_redis_dies_says_so_and_does_not_wait_for_ever(launch):
     [redis] = [process for process in processes if process.name().endswith("-server")]
     redis.kill()
     assert command.wait() == 1
-    assert "this run's embedded Redis ended" in command.output()
+    assert "the embedded Redis ended" in command.output()
     assert not survivors(processes)
 
 
@@ -222,6 +222,22 @@ def test_an_open_client_keeps_one_model_loaded(started, monkeypatch):
     Path("in.txt").write_text("another\n")
     with pytest.raises(InvalidRequest, match=r"in\.txt has changed"):
         Client().run("in.txt", "out", model="m", fleet="fleet.json")
+
+
+def test_the_supervisor_is_told_how_much_work_there_is_and_told_again_when_it_grows():
+    def told():
+        [log] = Path("temp").glob("stokehold-*/worker.log")
+        return json.loads(log.with_name("fleet.json").read_text())["models"]["m"]["workload"], log.read_text()
+
+    options = {"fleet": "fleet.json", "task": "generate", "max_tokens": 5}
+    Path("long.txt").write_text(f"{'a' * 398}\n" * 100)
+    with Client() as client:
+        client.run("long.txt", "first", limit=2, **options)
+        assert told()[0] == {"prompt_tokens": 200, "answer_tokens": 10, "is_open_ended": False}
+        client.run("long.txt", "all", **options)
+        eventually(lambda: "is applied" in told()[1])
+        assert told()[0] == {"prompt_tokens": 10_200, "answer_tokens": 510, "is_open_ended": False}
+        assert len({run.pid for run in runs(Path("runs"))}) == 1
 
 
 def test_a_client_that_is_dropped_stops_its_stack(started):

@@ -6,8 +6,6 @@ import pynvml
 import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.status import WorkerStatus
-from stokehold_core.processes.readiness import all_warm
 from stokehold_core.settings.fleet import Fleet, load_fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.gpus import Gpu, installed_gpus
@@ -142,13 +140,6 @@ def test_another_word_or_number_is_refused(tmp_path, given):
     (tmp_path / "fleet.toml").write_text(f'[models.m]\nmodel = "org/name"\nreplicas = {given}')
     with pytest.raises(InvalidRequest, match=r'models\.m\.replicas: give a number from 1 to 256, or "auto"'):
         load_fleet(tmp_path / "fleet.toml")
-
-
-def test_a_stack_is_ready_once_all_the_chosen_replicas_are():
-    def is_ready(*states):
-        return all_warm([WorkerStatus(name="w", model="m", state=state) for state in states], {"m": "auto"})
-
-    assert is_ready("ready", "ready") and not is_ready("ready", "starting") and not is_ready()
 
 
 def test_the_tightest_limit_of_the_control_groups_counts(tmp_path):

@@ -17,7 +17,7 @@ from stokehold import (
     JobCancelled,
     JobExpired,
     JobFailed,
-    Unavailable,
+    StokeholdError,
     UnknownJob,
 )
 from stokehold.background import blocking
@@ -158,7 +158,7 @@ def test_a_start_ends_with_its_cause_when_redis_dies_for_good(monkeypatch):
         redis.process.kill()
 
     monkeypatch.setattr(EmbeddedRedis, "start", start_and_die)
-    with pytest.raises(Unavailable, match="the embedded Redis ended"), FakeFleet("chat"):
+    with pytest.raises(StokeholdError, match="the embedded Redis ended"), FakeFleet("chat"):
         pass
 
 

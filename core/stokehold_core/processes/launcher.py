@@ -13,6 +13,8 @@ from typing import Self
 
 from stokehold_core.jobs.errors import Unavailable
 
+POLL_SECONDS = 0.03  # while a process starts
+
 # The read returns when the pipe's other end closes, which the kernel does for a dead process.
 _GUARD = "trap '' HUP INT TERM; read -r _; kill -s {signal} 0"
 _STDERR = 2
@@ -115,16 +117,13 @@ class ChildProcess:
     def is_ready(self) -> bool:
         return self.is_running()
 
-    def wait_until_ready(self, timeout: float = 600, *, needing: "ChildProcess | None" = None) -> Self:
-        """`needing` is another process, without which this one would wait for ever."""
+    def wait_until_ready(self, timeout: float = 600) -> Self:
         give_up = time.monotonic() + timeout
         while not self.is_ready():
-            if needing and not needing.is_running():
-                raise Unavailable(f"the {needing.name} ended: {needing.last_words()}")
             if not self.is_running() or time.monotonic() > give_up:
                 self.stop()
                 raise Unavailable(f"the {self.name} did not start: {self.last_words()}")
-            time.sleep(0.03)
+            time.sleep(POLL_SECONDS)
         return self
 
     def stop(self) -> None:

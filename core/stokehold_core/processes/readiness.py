@@ -1,7 +1,7 @@
 """How a parent tells that the supervisor or server that it started is ready."""
 
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 
@@ -19,19 +19,6 @@ def workers_of(supervisor_pid: int, models: Iterable[ModelStatus]) -> list[Worke
 
 def _name_suffix(supervisor_pid: int) -> str:
     return f".{supervisor_pid}@{socket.gethostname()}"
-
-
-def all_warm(workers: Sequence[WorkerStatus], replicas: Mapping[str, int | str]) -> bool:
-    """Whether each model in `replicas` has that many workers with a loaded engine.
-
-    For "auto", all of its workers must have one. A supervisor reports them together.
-    """
-    warm = [worker.model for worker in workers if worker.state in ("ready", "asleep")]
-    listed = [worker.model for worker in workers]
-    return bool(warm) and all(
-        warm.count(model) >= (count if isinstance(count, int) else max(1, listed.count(model)))
-        for model, count in replicas.items()
-    )
 
 
 def answers_http(host: str, port: int) -> bool:

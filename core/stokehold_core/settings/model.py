@@ -9,6 +9,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -56,6 +57,28 @@ VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]
 
 
+class Workload(Strict):
+    """Roughly what a run will ask of a model."""
+
+    prompt_tokens: NonNegativeInt = 0
+    answer_tokens: NonNegativeInt = 0  # if the model generates
+    is_open_ended: bool = False  # there is more, and nobody knows how much
+
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            answer_tokens=self.answer_tokens + other.answer_tokens,
+            is_open_ended=self.is_open_ended or other.is_open_ended,
+        )
+
+    def outgrows(self, other: "Workload") -> bool:
+        """Whether it is so much more that it may deserve another kind of start."""
+        is_double = (
+            self.prompt_tokens > 2 * other.prompt_tokens or self.answer_tokens > 2 * other.answer_tokens
+        )
+        return is_double or self.is_open_ended > other.is_open_ended
+
+
 class ModelSettings(Strict):
     name: ModelName  # the table's key
     model: Annotated[str, Field(min_length=1)]  # a model id or folder
@@ -69,17 +92,18 @@ class ModelSettings(Strict):
     packed: bool = True  # embed on the packed path where the model allows it
     fast_decode: bool = True  # generate in bursts, and read shared prefixes once, where the model allows it
 
-    gpus: list[GpuName] | None = None  # None takes free ones, [] the CPU
+    gpus: list[GpuName] | Literal["all"] | None = None  # None takes a free one for each replica, [] the CPU
     replicas: Replicas = 1
     share: Label | None = None  # models with the same value take turns on the same GPUs
     max_wait_seconds: PositiveFloat = 120  # for such a turn
     max_loaded: PositiveInt | None = None  # models of its share in host memory; by default, as many as fit
     idle_seconds: PositiveFloat | None = None  # load on the first job, and unload after this long with none
+    workload: Workload | None = None  # a run with no stack up sets it
 
     slots: PositiveInt | None = None  # requests that one worker holds; the engine's own figure by default
     max_backlog: PositiveInt = 1_000_000  # waiting tasks
     result_seconds: PositiveInt = 86_400
-    lease_seconds: Annotated[float, Field(ge=1)] = 15
+    lease_seconds: Annotated[float, Field(ge=1)] = 7
     hang_seconds: PositiveFloat = 60  # a busy engine that shows no progress for this long is restarted
     drain_seconds: Annotated[float, Field(ge=0)] = 20
     start_seconds: PositiveFloat = 3600  # a start that takes longer, with its download, is tried again

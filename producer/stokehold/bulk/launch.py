@@ -16,12 +16,13 @@ from stokehold_core.jobs.validation import unknown
 from stokehold_core.logs import note
 from stokehold_core.services.upkeep import registrations
 from stokehold_core.settings.fleet import Fleet, load_fleet
+from stokehold_core.settings.model import Workload
 from stokehold_core.store.records import Registration
 from stokehold_core.store.registry import by_name
 
 T = TypeVar("T")
 
-Check = Callable[[RunOptions, Mapping[str, Registration]], None]
+Check = Callable[[RunOptions, Mapping[str, Registration]], Workload | None]
 
 _IMPLY_GENERATE = (
     "ask",
@@ -107,10 +108,9 @@ class Launch(Generic[T]):
     ) -> T:
         """`absence` is why the running stack would not do, if it was asked."""
         model = _only_model(fleet)
-        if not stacks.is_warm(fleet):
-            options = self._options.model_copy(update={"model": model})
-            await asyncio.to_thread(self._check, options, by_name(registrations(fleet)))
-        async with stacks.using(fleet) as stack:
+        options = self._options.model_copy(update={"model": model})
+        workload = await asyncio.to_thread(self._check, options, by_name(registrations(fleet)))
+        async with stacks.using(fleet, dict.fromkeys(fleet.models, workload) if workload else None) as stack:
             if not stack.is_sound:
                 await self._start(stack, absence)
             return await _until_either_ends(self._on(stack.link.session(), model), stack.watch())
@@ -120,9 +120,9 @@ class Launch(Generic[T]):
         reason = "the running stack lacks it" if is_beside_a_stack else "no stack is running"
         try:
             extras.require("worker", part_of="vllm")
-            if is_first := stack.runs == 1:
+            if stack.runs == 1:
                 note(f"starting {', '.join(stack.fleet.models)} here, since {reason}")
-            await stack.wait_until_warm(aloud=is_first)
+            await stack.wait_until_warm()
         except StokeholdError as error:
             may_be_a_name = not (self._has_fleet_file or os.path.exists(self._name or ""))
             if absence and may_be_a_name and (is_beside_a_stack or not self._is_source):

@@ -12,9 +12,11 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.vllm.source import fingerprint
 from stokehold_worker.supervisor.commits import branch_of, newest_commits
 from stokehold_worker.supervisor.gpus import Gpu
+from stokehold_worker.supervisor.host import this_host
 from stokehold_worker.supervisor.memory import MEMORY
 from stokehold_worker.supervisor.placement import Placement, place
 from stokehold_worker.supervisor.replica import Replica
+from stokehold_worker.supervisor.sizing import fit_to_workloads
 
 # These change under a running worker. A setting that is not listed here gives its model new workers.
 _WITHOUT_RESTART = {
@@ -46,6 +48,8 @@ def lay_out(fleet: Fleet, only: Sequence[str], gpus: Sequence[Gpu], earlier: Lay
     for placement in earlier.placements if earlier else ():
         held.setdefault(placement.model.name, []).extend(placement.gpus)
     models = [model for model in fleet.models.values() if not only or model.name in only]
+    if any(model.workload for model in models):
+        models = fit_to_workloads(models, gpus, this_host())
     adapters = {model.name: _adapters(model) for model in models}
     placements = [replace(p, adapters=adapters[p.model.name]) for p in place(models, gpus, held=held)]
     if not earlier:
