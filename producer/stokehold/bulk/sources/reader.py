@@ -1,0 +1,92 @@
+"""What reads one file, and how a library's error reaches the user."""
+
+import errno
+import lzma
+import signal
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from stokehold.bulk.cells import Cells
+from stokehold.bulk.child import ChildEnded, Children
+from stokehold.bulk.sources.file import File, InputChanged, zstd
+from stokehold.bulk.sources.isolated import UnreadableFile, extract
+from stokehold_core.jobs.errors import InvalidRequest
+
+MAX_FILE_BYTES = 2**28  # of a file that is read whole
+
+_DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile)
+_BAD_COMPRESSION = (zlib.error, lzma.LZMAError, zstd.ZstdError)
+_extractors = Children(extract, seconds=120, memory_bytes=2**31)
+
+
+class Reader:
+    schema: pa.Schema | None = None  # None for records, whose types are in their values
+    rows: int | None = None  # where that is known ahead
+
+    def __init__(self, file: File) -> None:
+        self.file, self.name = file, file.name
+        self.notes: dict[str, str] = {}  # for the user; by subject, since a file may be read more than once
+        self.columns = self.schema.names if self.schema else []  # none if there are no rows to tell by
+        self.open()
+
+    def open(self) -> None:
+        """Finds the columns, unless every file of its kind has the same."""
+
+    def read(self, columns: list[str]) -> Iterator[Cells]:
+        """At least these columns, as far as the file has them. UnreadableFile ends it with a failed row."""
+        raise NotImplementedError
+
+    def content(self, limit: int | None = None) -> bytes:
+        limit = limit or MAX_FILE_BYTES
+        content = bytearray()
+        try:
+            with refusing("it"), self.file.open() as stream:
+                while len(content) <= limit and (piece := stream.read(2**20)):
+                    content += piece
+        except InvalidRequest as error:
+            raise UnreadableFile(str(error)) from None
+        if len(content) > limit:
+            raise UnreadableFile(f"it is over the limit of {limit >> 20} MiB: split it")
+        if not content:
+            raise UnreadableFile("it is empty")
+        return bytes(content)
+
+
+def extracted(action: str, content: bytes, **arguments: Any) -> Any:
+    """What that function of the package `isolated` returns."""
+    try:
+        reply = _extractors.call(content, action=action, **arguments)
+    except ChildEnded as ended:
+        if ended.args[0] == -signal.SIGALRM:
+            raise UnreadableFile(f"reading it took over the limit of {_extractors.seconds} seconds") from None
+        memory = f"the limit of {_extractors.memory_bytes >> 20:,} MiB of memory"
+        raise UnreadableFile(f"it crashed the library that reads it, or needs over {memory}") from None
+    if "error" in reply:
+        raise UnreadableFile(reply["error"])
+    return reply["value"]
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Turns the errors of libraries into a refusal that says what to do."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError) as error:
+        raise refusal(name, error, "check that it is there, and that this user may read it") from None
+    except UnicodeError as error:
+        raise refusal(name, error, "save the file as UTF-8, or name its encoding") from None
+    except NotImplementedError as error:  # a rare compression or type
+        raise refusal(name, error, "save it again in a more common form") from None
+    except (*_DAMAGE, *_BAD_COMPRESSION) as error:
+        if getattr(error, "errno", None) == errno.EBUSY:  # s3fs, for an object that has been replaced
+            raise InputChanged(name) from None
+        raise refusal(name, error, "check that it is whole, and of the kind that its ending says") from None
+
+
+def refusal(name: str, error: Exception, advice: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} cannot be read: {advice} ({str(error).strip()[:300]})")

@@ -1,0 +1,185 @@
+"""A whole input: checked when it is opened, and then read as numbered rows."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from importlib.metadata import version
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+
+from stokehold.bulk.batch import Batch
+from stokehold.bulk.cells import IMAGE_URL, Cells, find, fold
+from stokehold.bulk.child import map_ahead
+from stokehold.bulk.places import Place
+from stokehold.bulk.sources.documents import with_images
+from stokehold.bulk.sources.file import File, Reading, fingerprints
+from stokehold.bulk.sources.formats import FORMATS
+from stokehold.bulk.sources.isolated import UnreadableFile
+from stokehold.bulk.sources.listing import Listing
+from stokehold.bulk.sources.memory import MemoryReader
+from stokehold.bulk.sources.reader import Reader, refusing
+from stokehold_core.extras import require_modules
+from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.validation import unknown
+
+_DISTRIBUTIONS = {"PIL": "pillow", "anydoc": "firecrawl-anydoc"}  # by module, where the names differ
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # one that is spelt the same when written back, unlike 007
+
+
+class Source:
+    """`data` is a path, or data in memory. A run's output may lie in its input's folder, and is not read."""
+
+    def __init__(
+        self,
+        data: Any,
+        reading: Reading,
+        is_output: Callable[[Place], bool] = lambda place: False,
+        output_exists: bool = False,
+    ) -> None:
+        self._reading, self.lasts = reading, _lasts(data)
+        self.is_slow = reading.documents or reading.images or reading.audio
+        self._files: list[File] = []
+        self.files: dict[str, str] = {}  # the fingerprints, by name
+        self.left_out: dict[str, str] = {}  # the files that are not read, with the reasons
+        if isinstance(data, str | os.PathLike):
+            self._list(Place.at(data), is_output, output_exists)
+        elif self.is_slow:
+            raise InvalidRequest("documents, audio and images are for files: give a path, or an image_column")
+        modules = sorted({module for file in self._files for module in FORMATS[file.format].modules.split()})
+        require_modules(*modules, *["PIL"] if reading.image_column else [])
+        names = (_DISTRIBUTIONS.get(module, module) for module in ("stokehold", *modules))
+        self.read_by = {name: version(name) for name in names}  # another version of any may read other rows
+
+        readers = _open(self._files) if self._files else [MemoryReader(data)]
+        if reading.delimiter and not any(file.format in ("csv", "tsv") for file in self._files):
+            raise InvalidRequest("delimiter is for CSV files: if the input is one, give the format csv")
+        self.readers = {reader.name: reader for reader in readers if reader.columns}
+        self.columns = {name: list(reader.columns) for name, reader in self.readers.items()}
+        self.schemas = {name: reader.schema for name, reader in self.readers.items()}  # None for records
+        self._partitions: dict[str, dict[str, Any]] = {}  # the columns that folders give, by file
+        for name in reading.named if self._files else ():
+            self._add_partition(name)
+        if image_column := reading.image_column:
+            for name, columns in self.columns.items():
+                if not find(image_column, columns):
+                    raise InvalidRequest(f"{name}: {unknown('column', image_column, map(str, columns))}")
+                columns.append(IMAGE_URL)
+
+        counts = [reader.rows for reader in self.readers.values() if reader.rows is not None]
+        self._is_counted = len(counts) == len(self.readers)
+        self.total = sum(counts) if self._is_counted else None  # or else an estimate, once reading begins
+        self._with_notes: list[Reader] = []  # of those that have been read, and the one being read
+
+    def _list(self, input: Place, is_output: Callable[[Place], bool], output_exists: bool) -> None:
+        with refusing(str(input)):
+            listing = Listing(input, self._reading)
+            self._files = files = [file for file in listing.files if not is_output(file.place)]
+            if is_output(input) or not files or (len(files) < len(listing.files) and not output_exists):
+                raise InvalidRequest(f"the output is, or holds, the input {input}: choose another")
+            self.files = fingerprints(files)
+        root = Place(input.fs, listing.root)
+        self.left_out = {
+            name: why for name, why in sorted(listing.left_out.items()) if not is_output(root / name)
+        }
+
+    def _add_partition(self, column: str) -> None:
+        """A file's own column of this name wins."""
+        found = ((file.name, file.partitions()) for file in self._files)
+        texts = {name: partitions[fold(column)] for name, partitions in found if fold(column) in partitions}
+        if texts and fold(column) in self._reading.usual:
+            raise InvalidRequest(
+                f"the partition {column!r} could be taken for the input: name the input's column"
+            )
+        are_integers = all(text is None or _INTEGER.fullmatch(text) for text in texts.values())
+        field = pa.field(column, pa.int64() if are_integers else pa.string())
+        for name, text in texts.items():
+            if name in self.columns and not find(column, self.columns[name]):
+                self._partitions.setdefault(name, {})[column] = int(text) if text and are_integers else text
+                self.columns[name].append(column)
+                if (schema := self.schemas[name]) is not None:
+                    self.schemas[name] = schema.append(field)
+
+    def notes(self) -> list[str]:
+        """What the user should know of the reading so far. Any thread may ask."""
+        readers = list(self._with_notes)
+        return [f"{reader.name}: {note}" for reader in readers for note in list(reader.notes.values())]
+
+    def preview(self, name: str, columns: list[str]) -> Iterator[Cells]:
+        """One file's rows, to look at before the run. Of data in memory, the first batch stands for all."""
+        reader = self.readers[name]
+        return iter([reader.first]) if isinstance(reader, MemoryReader) else self._cells(reader, columns)
+
+    def batches(self, columns: list[str]) -> Iterator[Batch]:
+        """Each batch is from one file, and has at least these columns, as far as the file has them."""
+
+        def begin(reader: Reader) -> Iterator[Cells]:
+            """The first batch is the whole of all but the largest documents."""
+            cells = self._cells(reader, columns)
+            return chain(list(islice(cells, 1)), cells)
+
+        image_column, readers = self._reading.image_column, self.readers.values()
+        columns = [*columns, image_column] if image_column else columns
+        rows = bytes_before = 0
+        total_bytes = sum(file.size for file in self._files)
+        for reader, read in zip(readers, (map_ahead if self.is_slow else map)(begin, readers), strict=True):
+            self._with_notes.append(reader)
+            first = 1
+            for cells in with_images(read, image_column, reader.notes) if image_column else read:
+                rows += len(cells)
+                if self._files and not self._is_counted:
+                    self.total = rows * total_bytes // max(1, bytes_before + reader.file.position)
+                yield Batch.numbered(reader.name, first, cells)
+                first += len(cells)
+            if not reader.notes:
+                self._with_notes.pop()
+            bytes_before += reader.file.size if self._files else 0
+        self.total = rows
+
+    def _cells(self, reader: Reader, columns: list[str]) -> Iterator[Cells]:
+        partitions = self._partitions.get(reader.name, {})
+        with refusing(reader.name) if self._files else nullcontext():  # an iterator's errors are the user's
+            for cells in _as_far_as_readable(reader, columns):
+                yield cells.with_columns({name: [value] * len(cells) for name, value in partitions.items()})
+
+
+def _as_far_as_readable(reader: Reader, columns: list[str]) -> Iterator[Cells]:
+    try:
+        yield from reader.read(columns)
+    except UnreadableFile as error:
+        yield Cells([{}], {0: str(error)})
+
+
+class _Unopened(Reader):
+    """A table that cannot be opened is one failed row. It borrows the columns of one that can."""
+
+    def __init__(self, file: File, reason: str, columns: list[str]) -> None:
+        super().__init__(file)
+        self._reason, self.columns, self.rows = reason, columns, 1
+
+    def read(self, columns: list[str]) -> Iterator[Cells]:
+        raise UnreadableFile(self._reason)
+
+
+def _open(files: list[File]) -> list[Reader]:
+    """The run is refused if every file is unreadable."""
+    readers: dict[str, Reader] = {}
+    reasons: dict[str, str] = {}
+    for file in files:
+        try:
+            with refusing(file.name):
+                readers[file.name] = FORMATS[file.format].reader(file)
+        except UnreadableFile as error:
+            reasons[file.name] = str(error)
+    columns = next((reader.columns for reader in readers.values() if reader.columns), [])
+    if reasons and not columns:
+        raise InvalidRequest(f"{min(reasons)}: {reasons[min(reasons)]}")
+    return [readers.get(file.name) or _Unopened(file, reasons[file.name], columns) for file in files]
+
+
+def _lasts(data: Any) -> bool:
+    """Files, lists, tables and Arrow datasets do. An iterator is used up, and may never end."""
+    is_table = hasattr(data, "shape") or isinstance(data, pa.Array | pa.ChunkedArray)
+    return isinstance(data, os.PathLike | Sequence) or is_table or hasattr(data, "scanner")

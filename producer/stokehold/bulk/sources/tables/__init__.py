@@ -1,0 +1,1 @@
+"""Files that name their columns: CSV, workbooks, Parquet and Arrow."""

@@ -1,0 +1,175 @@
+"""Cuts a text into spans of so many tokens, at the strongest break near each one's end.
+
+Child processes load it, so that many cores cut texts. To start quickly, it imports nothing of Stokehold's.
+"""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+_WORD = re.compile(r"\S")
+_SPACE = re.compile(r"\s")
+_PARAGRAPH_END = re.compile(r"\S(?=[^\S\n]*\n[^\S\n]*\n)")
+# The last three stops are Chinese and Japanese, which no space follows.
+_SENTENCE_END = re.compile(
+    r"[.!?\u2026\u061f\u0964][\"'\u201d\u2019\u00bb)\]]*(?=\s)|[\u3002\uff01\uff1f]\u300d?"
+)
+_LINE_END = re.compile(r"\S(?=[^\S\n]*\n)")
+_WORD_END = re.compile(r"\S(?=\s)")
+
+_CHARACTERS_PER_TOKEN = 6  # a first guess at how much text to tokenise, a little over the usual
+_LOOKAHEAD = 16  # characters past a span's limit that may show a break to be there
+
+Span = tuple[int, int, int | None]  # its start, its end and its page
+
+
+class DoesNotFit(Exception):
+    """Not even one character fits."""
+
+
+class Splitter:
+    """Only a span's worth is tokenised at a time, so memory does not grow with the text."""
+
+    def __init__(self, tokenizer: str, lower_case: bool = False) -> None:
+        from tokenizers import Tokenizer
+        from tokenizers.normalizers import Lowercase, Sequence
+
+        self._tokenizer = loaded = Tokenizer.from_str(tokenizer)
+        loaded.no_truncation()
+        loaded.no_padding()
+        if lower_case:
+            loaded.normalizer = Sequence([Lowercase(), *filter(None, [loaded.normalizer])])
+
+    def count(self, text: str, special: bool = False) -> int:
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0])
+
+    def split(
+        self,
+        text: str,
+        frames: list[list[str]],
+        page_starts: list[int] | None,
+        tokens: int,
+        overlap: int,
+        room: int,
+    ) -> Iterator[Span]:
+        """No span crosses a page's end, so its page is exact.
+
+        A span has `tokens` at most. Put between the parts of any of the frames, it has `room` at most.
+        """
+
+        def excess(span: str) -> int:
+            counts = {prompt: self.count(prompt) for prompt in {span, *map(span.join, frames)}}
+            return max(counts[span] - tokens, max(counts.values()) - room)
+
+        size = min(
+            tokens, *((room - self.count("".join(frame))) // max(1, len(frame) - 1) for frame in frames)
+        )
+        if size < 1:
+            raise DoesNotFit
+        for page, (first, last) in enumerate(pairwise([*(page_starts or [0]), len(text)]), 1):
+            for start, end in self._spans(text[first:last], size, overlap * size // tokens, excess):
+                yield first + start, first + end, page if page_starts else None
+
+    def _spans(
+        self, text: str, size: int, overlap: int, excess: Callable[[str], int]
+    ) -> Iterator[tuple[int, int]]:
+        """Offsets that cover all but the white space between spans.
+
+        `excess` says by how many tokens a span is too long, as it will be sent.
+        """
+        covered, last = 0, len(text.rstrip())
+        start = _next_word(text, 0)
+        while covered < last:
+            tokens = self._tokens_from(text, start, size)
+            end = _fitting_end(text, tokens, max(start, _next_word(text, covered)), last, size, excess)
+            if end is None and start >= covered:
+                raise DoesNotFit
+            if end is None:  # the overlap left no room for new text
+                start = _next_word(text, covered)
+                continue
+            yield start, end
+            covered, start = end, _overlap_start(text, tokens, end, overlap)
+
+    def _tokens_from(self, text: str, start: int, size: int) -> "_Tokens":
+        """More than `size` tokens, or all that are left."""
+        length = size * _CHARACTERS_PER_TOKEN
+        while True:
+            encoding = self._tokenizer.encode(text[start : start + length], add_special_tokens=False)
+            if len(encoding) > size or start + length >= len(text):
+                return _Tokens(encoding, start)
+            length *= 2
+
+
+class _Tokens:
+    """Where each token starts in the whole text."""
+
+    def __init__(self, encoding: Any, start: int) -> None:
+        self._encoding, self.start = encoding, start
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+    def __getitem__(self, index: int) -> int:
+        return self.start + int(self._encoding.token_to_chars(index)[0])
+
+
+def _fitting_end(
+    text: str, tokens: _Tokens, new: int, last: int, size: int, excess: Callable[[str], int]
+) -> int | None:
+    """An end past `new`, the first character that no span has yet."""
+    while size > 0:
+        limit = tokens[size] if size < len(tokens) else last
+        if limit <= new:
+            break
+        end = last if limit >= last else _best_end(text, new, limit)
+        if (over := excess(text[tokens.start : end])) <= 0:
+            return end
+        size = min(size - 1, bisect_left(tokens, end) - over)
+    return None
+
+
+def _best_end(text: str, new: int, limit: int) -> int:
+    """A paragraph's end is preferred only if it leaves the span at least half full."""
+    middle = (new + limit) // 2
+    breaks = [(_PARAGRAPH_END, middle), (_SENTENCE_END, middle), (_SENTENCE_END, new), (_PARAGRAPH_END, new)]
+    for pattern, earliest in [*breaks, (_LINE_END, middle), (_WORD_END, new)]:
+        ends = (match.end() for match in pattern.finditer(text, earliest, limit + _LOOKAHEAD))
+        if end := max((end for end in ends if end <= limit), default=None):
+            return end
+    return limit
+
+
+def _overlap_start(text: str, tokens: _Tokens, end: int, overlap: int) -> int:
+    """The earliest sentence in the span's last `overlap` tokens, or else the earliest word."""
+    count = bisect_left(tokens, end)
+    if not overlap or count <= overlap:
+        return _next_word(text, end)
+    earliest = max(tokens[count - overlap], tokens.start + 1)
+    sentence = _SENTENCE_END.search(text, max(tokens.start, earliest - 2), end)
+    if sentence and earliest <= (start := _next_word(text, sentence.end())) < end:
+        return start
+    space = _SPACE.search(text, earliest - 1, end)
+    return _next_word(text, space.start() if space else earliest)
+
+
+def _next_word(text: str, position: int) -> int:
+    word = _WORD.search(text, position)
+    return word.start() if word else len(text)
+
+
+_splitter = cache(Splitter)
+
+
+def split_texts(texts: bytes, tokenizer: str, lower_case: bool, **sizes: Any) -> list[list[Span]]:
+    """`texts` has each one's text, frames and page starts. A text gets no spans if none of it fits."""
+    found = []
+    for text in json.loads(texts):
+        try:
+            found.append(list(_splitter(tokenizer, lower_case).split(*text, **sizes)))
+        except DoesNotFit:
+            found.append([])
+    return found
