@@ -159,7 +159,8 @@ def test_the_producers_trace_reaches_the_engine(vision, site):
         app.send_task("stokehold.generate", arguments, queue="stokehold.vision", headers=headers).get(
             PATIENCE
         )
-    eventually(lambda: any(trace in spans and b"llm_request" in spans for spans in site.posted))
+    for name in (b"llm_request", b"stokehold.wait", b"stokehold.run"):
+        eventually(lambda name=name: any(trace in spans and name in spans for spans in site.posted))
 
 
 def test_reasoning_can_be_left_out_or_cut_to_a_budget(vision):

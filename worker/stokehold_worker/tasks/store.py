@@ -11,6 +11,7 @@ from stokehold_worker.tasks import events
 from stokehold_worker.tasks.decode import Work
 from stokehold_worker.tasks.held import HeldTask, HeldTasks
 from stokehold_worker.tasks.lease import STAGED_BYTES, Ending, Lease
+from stokehold_worker.tasks.spans import Spans
 from stokehold_worker.tasks.streams import Streams
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Recorder:
         abort: Callable[[HeldTask], None],
         send_canvas: Callable[[HeldTask], None],
     ) -> None:
-        self.signals = TaskSignals()
+        self.signals, self._spans = TaskSignals(), Spans()
         self._lease, self._held, self._inbox = lease, held, inbox
         self._abort, self._send_canvas = abort, send_canvas
         self._streams = Streams(lease)
@@ -48,6 +49,7 @@ class Recorder:
             if isinstance(item, Work):
                 self._held.mark_running(item.task, item.request.size)
                 self.signals.on_start(item.task, item.trace)
+                item.trace = self._spans.on_start(item.task, item.trace)
                 to_run.append(item)
             else:
                 if isinstance(item, events.Ended):
@@ -120,6 +122,7 @@ class Recorder:
             self._abort(task)
         self._held.mark_ended(task)
         self.signals.on_hand_back(task)
+        self._spans.on_end(task, None, otherwise="handed_back")
         self._streams.close(task)
         self._forget_ending(task)
         del self._held[task.id]
@@ -156,6 +159,7 @@ class Recorder:
                 continue
             self._forget_ending(task)
             self.signals.on_end(task, outcome)
+            self._spans.on_end(task, outcome, otherwise="interrupted")
             if outcome:
                 level = logging.INFO if outcome.code else logging.DEBUG
                 logger.log(level, "job ended: %s", outcome.code or "succeeded", extra={"job_id": task.id})
