@@ -10,6 +10,7 @@ KEY_ENVIRONMENT = {
     "ACME_KEYS": "acme-old, acme-new",
     "HASTY_KEY": "hasty-key",
     "HOARDER_KEY": "hoarder-key",
+    "HUMBLE_KEY": "humble-key",
 }
 KEYED = {
     "drain_seconds": 1,
@@ -19,6 +20,7 @@ KEYED = {
         "zenith": {"keys": ["sha256:" + hashlib.sha256(b"zenith-key").hexdigest()]},
         "hasty": {"keys": ["env:HASTY_KEY"], "requests_per_minute": 2},
         "hoarder": {"keys": ["env:HOARDER_KEY"], "max_backlog": 2},
+        "humble": {"keys": ["env:HUMBLE_KEY"], "max_priority": "low"},
     },
 }
 

@@ -1,9 +1,9 @@
 """Reading what the fleet is doing. Nothing here changes a job."""
 
 import math
-import time
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from stokehold_core.store.registry import Registry
 
 WORKER_SILENCE_SECONDS = 10  # a worker that is not reported for this long drops out of the status
 EVICTS_KEYS = "Redis evicts keys when full, which loses jobs: set maxmemory-policy noeviction"
+USAGE_DAYS = 35  # for which finish.lua keeps its counts
 ROW_ERROR_CODES = ("invalid_request", "engine_error")
 _VANISHED = "its supervisor stopped reporting: it was killed, or its machine or network is down"
 
@@ -40,6 +41,7 @@ _TOTALS = ("succeeded", "failed", "cancelled", "expired", "redelivered", "unread
 _TOKEN_TOTALS = ("prompt_tokens", "completion_tokens")
 _ROW_TOTALS = tuple(f"rows_{ending}" for ending in ("succeeded", "failed", *ROW_ERROR_CODES))
 _FAILED_READ_AT_ONCE = 500
+_EPOCH = date(1970, 1, 1)
 
 
 class Reports(Registry):
@@ -85,15 +87,18 @@ class Reports(Registry):
         ids: Any = await self.redis.zrange(key("failed"), 0, -1)
         return int(await self.redis.exists(*(outcome_key(text(id)) for id in ids))) if ids else 0
 
-    @translating
     async def usage(self, days: int = 30) -> list[TenantUsage]:
         """Tokens by tenant and model, over this many days (UTC) up to today."""
-        today = int(time.time() // 86_400)
+        return await self.usage_on(*last_days(days))
+
+    @translating
+    async def usage_on(self, *days: date, tenant: str | None = None) -> list[TenantUsage]:
         totals: dict[tuple[str, str], Counter[str]] = {}
-        for day in range(today - days + 1, today + 1):
-            for field, tokens in (await self.redis.hgetall(key("usage", day))).items():
-                model, side, tenant = text(field).split(":", 2)
-                totals.setdefault((tenant, model), Counter())[f"{side}_tokens"] += int(tokens)
+        for day in days:
+            for field, tokens in (await self.redis.hgetall(key("usage", (day - _EPOCH).days))).items():
+                model, side, who = text(field).split(":", 2)
+                if tenant in (None, who):
+                    totals.setdefault((who, model), Counter())[f"{side}_tokens"] += int(tokens)
         return [TenantUsage(tenant=who, model=model, **used) for (who, model), used in sorted(totals.items())]
 
     @translating
@@ -117,6 +122,12 @@ class Reports(Registry):
             if fsync != "always":
                 found.append(f"Redis has appendfsync {fsync}, so a machine crash can lose the newest jobs")
         return found
+
+
+def last_days(count: int) -> list[date]:
+    """In UTC, up to today."""
+    today = datetime.now(UTC).date()
+    return [today - timedelta(ago) for ago in reversed(range(count))]
 
 
 class _WorkerEntry(NamedTuple):

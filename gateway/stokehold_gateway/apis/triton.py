@@ -93,7 +93,7 @@ async def server_live() -> None:
 @router.get("/health/ready", response_class=Response)
 async def server_ready(gateway: GatewayDep) -> None:
     """200 while jobs can be accepted."""
-    await gateway.check_ready()
+    await gateway.store.check_ready()
 
 
 @router.get("", dependencies=[Depends(caller_of)])

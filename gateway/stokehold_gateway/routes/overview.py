@@ -1,14 +1,18 @@
 """What the fleet serves, and how it is doing."""
 
-from typing import Literal
+from datetime import date
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Query, Response
 
 from stokehold_core.jobs.errors import UnknownModel
 from stokehold_core.jobs.results import Record
+from stokehold_core.jobs.status import TenantUsage
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.services.metrics import CONTENT_TYPE, fleet_metrics
+from stokehold_core.store.reports import USAGE_DAYS, last_days
 from stokehold_gateway.auth import caller_of, operator_of
+from stokehold_gateway.context import ContextDep
 from stokehold_gateway.state import GatewayDep
 
 router = APIRouter(tags=["Fleet"])
@@ -34,10 +38,19 @@ class ModelList(Record):
     data: list[ModelCard]
 
 
+class DailyUsage(TenantUsage):
+    day: date
+
+
+class UsageList(Record):
+    object: Literal["list"] = "list"
+    data: list[DailyUsage]
+
+
 @router.get("/health")
 async def health(gateway: GatewayDep) -> Health:
     """200 while jobs can be accepted, which needs a Redis with room for them, but no worker."""
-    await gateway.check_ready()
+    await gateway.store.check_ready()
     return Health()
 
 
@@ -61,6 +74,18 @@ async def get_model(model: str, gateway: GatewayDep) -> ModelCard:
     if model not in cards:
         raise UnknownModel(unknown("model", model, cards))
     return cards[model]
+
+
+@router.get("/v1/usage")
+async def usage(context: ContextDep, days: Annotated[int, Query(ge=1, le=USAGE_DAYS)] = 30) -> UsageList:
+    """The tokens of the key's own tenant, by day (UTC) and model, oldest first."""
+    await context.spend()
+    rows = [
+        DailyUsage(day=day, **used.model_dump())
+        for day in last_days(days)
+        for used in await context.store.usage_on(day, tenant=context.caller.tenant)
+    ]
+    return UsageList(data=rows)
 
 
 @router.get(
