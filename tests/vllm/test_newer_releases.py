@@ -151,7 +151,7 @@ def test_a_release_that_pip_did_not_choose_is_refused_if_too_old_and_named_if_un
         versions.check_release()
 
     caplog.set_level("WARNING")
-    check(*versions.OLDEST, 0)
+    check(*TESTED[0], 0)
     check(*TESTED[-1], 9)
     assert caplog.messages == []
     check(0, 36, 0)

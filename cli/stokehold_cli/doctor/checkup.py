@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stokehold_cli.doctor.findings import Finding
+from stokehold_cli.doctor import Finding
 from stokehold_cli.doctor.redis import check_redis
 from stokehold_core import extras
 from stokehold_core.jobs.errors import InvalidRequest

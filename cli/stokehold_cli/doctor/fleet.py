@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stokehold_cli.doctor.findings import Finding
+from stokehold_cli.doctor import Finding
 from stokehold_core import extras
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet

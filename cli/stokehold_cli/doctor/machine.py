@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import pynvml
 
-from stokehold_cli.doctor.findings import Finding
+from stokehold_cli.doctor import Finding
 from stokehold_core import extras
-from stokehold_worker.engine.vllm.releases import OLDEST, TESTED, TESTED_NAMES
+from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.engine.vllm.releases import TESTED_NAMES, check_release
 from stokehold_worker.supervisor.gpus import Gpu
 
 _BUSY_ABOVE = 0.1  # of a GPU's memory
@@ -36,19 +37,17 @@ def check_vllm(gpus: list[Gpu]) -> Finding:
     try:
         import vllm
 
-        release, name = vllm.__version_tuple__[:2], vllm.__version__
-        if release < OLDEST:
-            return Finding("problem", "vLLM", f"{name} is too old: install {TESTED_NAMES}")
+        name, warning = vllm.__version__, check_release(vllm)
         from torch.version import cuda
         from vllm.platforms import current_platform
+    except StartFailure as failure:
+        return Finding("problem", "vLLM", str(failure).removeprefix("vLLM "))
     except Exception as error:
         return Finding("problem", "vLLM", f"it cannot be imported ({error}): install {TESTED_NAMES} again")
     if mismatch := _mismatch(current_platform.device_type, cuda, gpus):
         return Finding("problem", "vLLM", f"{name} {mismatch}")
-    if release not in TESTED:
-        return Finding(
-            "warning", "vLLM", f"{name} was never tested: if a model fails, install {TESTED_NAMES}"
-        )
+    if warning:
+        return Finding("warning", "vLLM", warning.removeprefix("vLLM "))
     return Finding("ok", "vLLM", f"{name}, for {current_platform.device_type}")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from stokehold_cli.doctor.findings import Finding
+from stokehold_cli.doctor import Finding
 from stokehold_cli.terminal import without_login
 from stokehold_core.connection import find_redis_url
 from stokehold_core.jobs.errors import StokeholdError, Unavailable

@@ -9,8 +9,7 @@ import vllm
 from vllm import exceptions
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 
-from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm.releases import OLDEST, TESTED, TESTED_NAMES
+from stokehold_worker.engine.vllm import releases
 
 try:
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -29,14 +28,8 @@ _INNER_ACTIVATION = {f"{family}ForSequenceClassification" for family in ("Bert",
 
 
 def check_release() -> None:
-    """For a vLLM that came in an image or was installed by hand. A new model may need a new release."""
-    release = vllm.__version_tuple__[:2]
-    if release < OLDEST:
-        raise StartFailure(f"vLLM {vllm.__version__} is too old: install {TESTED_NAMES}", fatal=True)
-    if release not in TESTED:
-        logger.warning(
-            "vLLM %s was never tested: if a model fails, install %s", vllm.__version__, TESTED_NAMES
-        )
+    if warning := releases.check_release(vllm):
+        logger.warning("%s", warning)
 
 
 def has_v2_model_runner(vllm_config: Any) -> bool:
