@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from stokehold_core.jobs.errors import StokeholdError
 
 _BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash", "more_itertools")
-_WORKER = ("filelock", "httpx", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
+_WORKER = ("filelock", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
 MODULES = {
     "bulk": _BULK,
     "documents": (
@@ -18,7 +18,7 @@ MODULES = {
     "audio": ("av", "soundfile"),
     "gateway": (
         *("fastapi", "fastapi_offline", "starlette", "uvicorn", "python_multipart", *_BULK),
-        *("httpx", "prometheus_client", "standardwebhooks"),
+        *("prometheus_client", "standardwebhooks"),
     ),
     "flower": ("flower", "tornado"),
     "testing": (*_WORKER, "fakeredis", "lupa"),

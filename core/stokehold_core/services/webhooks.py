@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import mktime_tz, parsedate_tz
+from http import HTTPStatus
 from typing import NamedTuple
 
-import httpx
+import aiohttp
 import orjson
 from standardwebhooks import Webhook
 
 from stokehold_core.allowlist import url_is_listed
+from stokehold_core.http_client import as_written, new_client
 from stokehold_core.jobs.errors import StoreError, Unavailable
 from stokehold_core.settings.webhooks import WebhookSettings
 from stokehold_core.store import Store
@@ -25,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _PER_RECEIVER = 16  # tries in flight from one sender
-_SHORT_REPLY_BYTES = 4096
 _MAX_RETRY_AFTER_SECONDS = 8 * 3600  # as long as the longest pause of the default schedule
 
 
@@ -49,14 +50,13 @@ class Sender:
     def __init__(self, store: Store, settings: WebhookSettings) -> None:
         self._outbox = Outbox(store.redis, settings)
         self._settings = settings
-        # A bare transport follows no redirect, keeps no cookies and logs no URL.
-        self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=64))
         self._in_flight: Counter[str] = Counter()
         self._room_made = asyncio.Event()
 
     async def run(self) -> None:
         """Run until cancelled, through any outage of Redis."""
-        async with self._transport, asyncio.TaskGroup() as tries:
+        self._http = new_client(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False)
+        async with self._http, asyncio.TaskGroup() as tries:
             while True:
                 self._room_made.clear()
                 with _outlasting_redis():
@@ -97,33 +97,29 @@ class Sender:
     async def _post(self, delivery: Delivery) -> _Problem | None:
         if not url_is_listed(delivery.url, self._settings.allow):
             return _Problem("[webhooks] allow does not list it")
-        response = None
+        body, timeout = _event(delivery), aiohttp.ClientTimeout(self._settings.timeout_seconds)
+        headers = self._signed_headers(delivery, body)
         try:
-            async with asyncio.timeout(self._settings.timeout_seconds):
-                response = await self._transport.handle_async_request(self._signed(delivery))
-                await _drain(response)
-        except (TimeoutError, OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
-            if response is None:  # once the status has come, the rest of the reply does not matter
-                return _Problem(type(error).__name__)
-        if response.is_success:
-            return None
-        return _Problem(
-            f"HTTP {response.status_code}",
-            is_final=response.status_code == httpx.codes.GONE,
-            retry_after=_retry_after(response.headers.get("retry-after", "")),
-        )
+            async with self._http.post(
+                as_written(delivery.url), data=body, headers=headers, timeout=timeout, allow_redirects=False
+            ) as reply:
+                if 200 <= reply.status < 300:  # the rest of the reply does not matter
+                    return None
+                pause = _retry_after(reply.headers.get("retry-after", ""))
+                return _Problem(f"HTTP {reply.status}", reply.status == HTTPStatus.GONE, pause)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return _Problem(type(error).__name__)  # its text holds the URL, which may hold a secret
 
-    def _signed(self, delivery: Delivery) -> httpx.Request:
-        body, message_id, now = _event(delivery), f"msg_{delivery.id}", datetime.now(UTC)
+    def _signed_headers(self, delivery: Delivery, body: str) -> dict[str, str]:
+        message_id, now = f"msg_{delivery.id}", datetime.now(UTC)
         keys = self._settings.keys_of(delivery.tenant)
-        headers = {
+        return {
             "content-type": "application/json",
             "user-agent": "Stokehold",
             "webhook-id": message_id,
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": " ".join(Webhook(key).sign(message_id, now, body) for key in keys),
         }
-        return httpx.Request("POST", delivery.url, headers=headers, content=body)
 
 
 def _retry_after(header: str) -> float:
@@ -149,15 +145,3 @@ def _event(delivery: Delivery) -> str:
         job["metadata"] = orjson.Fragment(delivery.metadata)
     ended = datetime.fromtimestamp(delivery.ended_at, UTC)
     return orjson.dumps({"type": f"job.{delivery.state}", "timestamp": ended, "data": job}).decode()
-
-
-async def _drain(response: httpx.Response) -> None:
-    """Read a short reply, so that its connection can be used again, and hang up on a long one."""
-    try:
-        received = 0
-        async for chunk in response.aiter_raw():
-            received += len(chunk)
-            if received > _SHORT_REPLY_BYTES:
-                break
-    finally:
-        await response.aclose()

@@ -3,12 +3,13 @@
 import asyncio
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlsplit, urlunsplit
 
-import httpx
+import aiohttp
 import pybase64
 
 from stokehold_core.allowlist import url_is_listed
+from stokehold_core.http_client import as_written, new_client, proxy_for
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.requests import Conversation
 from stokehold_core.settings.model import ModelSettings
@@ -22,13 +23,13 @@ class Access:
     def __init__(self, model: ModelSettings) -> None:
         self._prefixes = model.allow_urls
         self._folders = [Path(folder).expanduser().resolve() for folder in model.allow_paths]
-        self._http = httpx.AsyncClient(follow_redirects=False, timeout=_FETCH_SECONDS)
+        self._http = new_client(timeout=aiohttp.ClientTimeout(_FETCH_SECONDS))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.aclose()
+        await self._http.close()
 
     def path(self, name: object) -> Path:
         """The real place of an allowed path, with links followed."""
@@ -44,30 +45,23 @@ class Access:
         return await asyncio.to_thread(_read, self.path(name), limit)
 
     async def fetch(self, address: str, limit: int = MAX_FILE_BYTES) -> bytes:
-        url = self._url(address)
-        shown = _shown(url)
+        shown = _shown(address)
+        if not url_is_listed(address, self._prefixes):
+            raise InvalidRequest(f"the URL {shown} is not under the model's allow_urls")
         body = bytearray()
         try:
-            async with asyncio.timeout(_FETCH_SECONDS), self._http.stream("GET", url) as response:
-                if not response.is_success:
-                    note = ", and redirects are not followed" if response.is_redirect else ""
-                    raise InvalidRequest(f"{shown} answered {response.status_code}{note}")
-                async for chunk in response.aiter_bytes():
+            url, proxy = as_written(address), proxy_for(address)
+            async with self._http.get(url, proxy=proxy, allow_redirects=False) as reply:
+                if not 200 <= reply.status < 300:
+                    note = ", and redirects are not followed" if reply.status < 400 else ""
+                    raise InvalidRequest(f"{shown} answered {reply.status}{note}")
+                async for chunk in reply.content.iter_any():
                     body += chunk
                     if len(body) > limit:
                         raise InvalidRequest(f"{shown} is over the limit of {limit} bytes")
-        except (httpx.HTTPError, TimeoutError) as error:
+        except (aiohttp.ClientError, OSError) as error:
             raise InvalidRequest(f"{shown} could not be fetched: {type(error).__name__}") from None
         return bytes(body)
-
-    def _url(self, address: str) -> httpx.URL:
-        try:
-            url = httpx.URL(address)
-        except (httpx.InvalidURL, ValueError):
-            raise InvalidRequest(f"{address!r:.200} is not a URL") from None
-        if not url_is_listed(address, self._prefixes):
-            raise InvalidRequest(f"the URL {_shown(url)} is not under the model's allow_urls")
-        return url
 
     async def inline_media(self, conversation: Conversation) -> Conversation:
         """A copy in which every image, sound and video is a data: URL."""
@@ -111,9 +105,13 @@ class Access:
         return copy
 
 
-def _shown(url: httpx.URL) -> str:
+def _shown(address: str) -> str:
     """Without the password or signature that it may hold."""
-    return f"{url.copy_with(userinfo=b'', query=None, fragment=None)!s:.200}"
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        raise InvalidRequest(f"{address!r:.200} is not a URL") from None
+    return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))[:200]
 
 
 def _read(path: Path, limit: int) -> bytes:
