@@ -25,6 +25,13 @@ def free_name(name: str, prefix: str, taken: Collection[str]) -> str:
     return name
 
 
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The schema's columns, with nulls for those that the table lacks."""
+    names = set(table.column_names)
+    columns = [table[f.name] if f.name in names else pa.nulls(len(table), f.type) for f in schema]
+    return pa.table(columns, schema=schema)
+
+
 def type_of(values: list[Any]) -> pa.DataType:
     """Takes linear time. Arrow's own inference does not, and makes 1.0 of `True` after 1.5."""
     try:

@@ -59,6 +59,13 @@ class Place:
         except FileNotFoundError:
             return []
 
+    def exists(self) -> bool:
+        self.fs.invalidate_cache(self.path)
+        return bool(self.fs.exists(self.path))
+
+    def make_folder(self) -> None:
+        self.fs.makedirs(self.path, exist_ok=True)
+
     def open(self, mode: str = "rb") -> BinaryIO:
         open_file = open if self.is_local else self.fs.open
         return cast("BinaryIO", open_file(self.path, mode))
@@ -82,11 +89,14 @@ class Place:
         for path in self.fs.find(self.path):  # not fsspec's `rm`, which would read the name as a glob
             Place(self.fs, path).remove()
 
+    def sync(self) -> None:
+        with self.open() as file:
+            os.fsync(file.fileno())
+
     def publish(self, name: "Place") -> None:
         """Give this finished draft its name, so that it appears whole or not at all."""
         if self.is_local:
-            with open(self.path, "rb") as file:
-                os.fsync(file.fileno())
+            self.sync()
             os.replace(self.path, name.path)
         else:
             self.fs.cp_file(self.path, name.path)

@@ -21,7 +21,7 @@ from stokehold.bulk.work import IDENTITY, JSON, exact_json, to_json
 from stokehold.bulk.write.access import empty, put_in_place
 from stokehold.bulk.write.column_types import from_json_values
 from stokehold.bulk.write.tally import NumberByRow
-from stokehold_core.json_lines import json_line
+from stokehold_core.json_codec import json_line
 
 _SEGMENT_BYTES = 2**25
 _READ_BYTES = 2**22

@@ -1,0 +1,1 @@
+"""What lets the outputs of earlier releases open, resume and update."""

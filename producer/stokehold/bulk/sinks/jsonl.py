@@ -1,0 +1,186 @@
+"""One JSONL file. Rows are added as they end, and put in the input's order when the run ends."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from stokehold.bulk.column_types import JSON, exact_json, from_json_values, to_json
+from stokehold.bulk.places import Place
+from stokehold.bulk.sinks.access import empty, put_in_place
+from stokehold.bulk.sinks.checkpoint import Origin
+from stokehold.bulk.sinks.log import Log
+from stokehold.bulk.sinks.tally import ByRow
+from stokehold_core.json_codec import json_line
+
+_READ_BYTES = 2**22
+
+
+class JsonlSink:
+    is_strict = True  # writes null for NaN and infinity, which JSON lacks
+
+    def __init__(
+        self, file: Place, state: Place, schema: pa.Schema, origin: Origin, locked: bool = True
+    ) -> None:
+        self.schema, self.origin = schema, origin
+        self._file, self._state, self._log = file, state, Log(file, state, locked=locked)
+        self._last_key: tuple[Any, ...] = ()
+        self._is_sorted = True  # every line is whole, and follows the one before it in the input
+        self._not_finite = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._log.is_full
+
+    def is_empty(self) -> bool:
+        return not any(piece.fs.size(piece.path) for piece in self._log.pieces())
+
+    def stored_schema(self) -> pa.Schema | None:
+        for piece in self._log.pieces():
+            with piece.open() as file:
+                for record in filter(None, map(_record, file)):
+                    return pa.schema(field for field in self.schema if field.name in record)
+        return None
+
+    def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        """These columns of each row, once. A column that the output lacks is null."""
+        is_exact = any(field.type == JSON and field.name != "error" for field in schema)
+        with self._joined() as file:
+            for records in self._records(file, ByRow(np.bool_, self.origin.samples), is_exact=is_exact):
+                yield _table(records, schema)
+
+    scan = read  # which leaves out damaged lines
+
+    def replace_with(self, folder: Place, names: list[str]) -> None:
+        """Move the folder's one file here. A killed runner may have done so already."""
+        if (new := folder / "rows.jsonl").exists():
+            put_in_place(new, self._file)
+        for segment in self._log.segments():
+            segment.remove()
+        self._is_sorted = True
+
+    def clear(self) -> None:
+        for segment in self._log.segments():
+            segment.remove()
+        empty(self._file)
+
+    def drop_failed(self) -> None:
+        self._rewrite(with_failed=False)
+
+    def begin(self) -> None:
+        if self._log.appends and not self._is_sorted:  # a line that was cut short would spoil the next
+            self._rewrite()
+
+    def write(self, table: pa.Table) -> None:
+        names, lines = table.column_names, list[bytes]()
+        for values in zip(*map(_json_values, table.columns), strict=True):
+            record = dict(zip(names, values, strict=True))
+            self._follow(record)
+            line = to_json(record)
+            if self.is_strict and (b"NaN" in line or b"Infinity" in line):
+                line = exact_json(json.loads(line, parse_constant=self._count_not_finite))
+            lines += (json_line(orjson.Fragment(line)), b"\n")
+        self._log.add(b"".join(lines))
+
+    def commit(self) -> None:
+        self._log.commit()
+
+    def finish(self, *, is_whole: bool) -> list[str]:
+        """Returns notes for the summary."""
+        self.commit()
+        if not self._is_sorted or self._log.pieces() != [self._file]:
+            self._rewrite()
+        said = f"JSON has no NaN or infinity, so such values were written as null: {self._not_finite:,}"
+        return [said] if self._not_finite else []
+
+    def _count_not_finite(self, _: str) -> None:
+        self._not_finite += 1
+
+    def _follow(self, record: dict[str, Any]) -> None:
+        key = (record["source"], record["row"], *map(record.get, self.origin.samples))
+        self._is_sorted &= key > self._last_key
+        self._last_key = max(self._last_key, key)
+
+    @contextmanager
+    def _joined(self) -> Iterator[BinaryIO]:
+        """Every line so far, in a local file."""
+        pieces = self._log.pieces()
+        is_whole = self._file.is_local and pieces == [self._file]
+        with self._file.open() if is_whole else tempfile.TemporaryFile() as joined:
+            for piece in () if is_whole else pieces:
+                with piece.open() as file:
+                    shutil.copyfileobj(file, joined)
+                joined.write(b"\n")
+            joined.seek(0)
+            yield joined
+
+    def _records(
+        self, file: BinaryIO, starts: ByRow, *, is_exact: bool = False, with_failed: bool = True
+    ) -> Iterator[list[dict[str, Any]]]:
+        """Each row's first whole line. `starts` gets where it starts, counting from 1."""
+        self._last_key, self._is_sorted, start = (), True, 1
+        while lines := file.readlines(_READ_BYTES):
+            records = {}
+            for line in lines:
+                if not (record := _record(line)):
+                    self._is_sorted &= line == b"\n" and not self._log.appends
+                elif with_failed or record["error"] is None:
+                    self._follow(record)
+                    records[start] = json.loads(line) if is_exact else record  # orjson rounds long integers
+                start += len(line)
+            is_first = starts.add(_table(list(records.values()), starts.key), list(records))
+            yield list(compress(records.values(), is_first))
+
+    def _rewrite(self, *, with_failed: bool = True) -> None:
+        segments, starts = self._log.segments(), ByRow(np.int64, self.origin.samples)
+        publish = self._publish if self._log.appends else None
+        with self._joined() as old, self._file.replacing(self._state, publish=publish) as new:
+            for _ in self._records(old, starts, with_failed=with_failed):
+                pass
+            for start in starts:
+                old.seek(start - 1)
+                new.write(old.readline())
+        for segment in segments:
+            segment.remove()
+        self._is_sorted = True
+
+    def _publish(self, draft: Place, file: Place) -> None:
+        """By way of a segment, so that the rows outlive a kill while they are copied into the file."""
+        segment = self._log.new_segment()
+        draft.publish(segment)
+        put_in_place(segment, file)
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    """None for a line that was cut short or damaged."""
+    try:
+        try:
+            record: dict[str, Any] = orjson.loads(line)
+        except orjson.JSONDecodeError:  # a kept value may be NaN, which only the slower parser reads
+            record = json.loads(line)
+        is_whole = line.endswith(b"\n") and "error" in record and isinstance(record["source"], str)
+        return record if is_whole and record["row"] > 0 else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _table(records: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = [
+        from_json_values([record.get(field.name) for record in records], field.type) for field in schema
+    ]
+    return pa.table(columns, schema=schema)
+
+
+def _json_values(column: pa.ChunkedArray) -> list[Any]:
+    if column.type == JSON:
+        return [text and orjson.Fragment(text) for text in column.to_pylist()]
+    if pa.types.is_list(column.type) and pa.types.is_floating(column.type.value_type):
+        return list(column.to_numpy())
+    return list(column.to_pylist())

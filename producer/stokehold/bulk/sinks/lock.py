@@ -1,0 +1,98 @@
+"""Keeps a second runner out of an output."""
+
+import re
+import secrets
+import threading
+import time
+from contextlib import suppress
+
+import filelock
+
+from stokehold.bulk.places import Place
+from stokehold_core.jobs.errors import InvalidRequest
+
+LEASE_SECONDS = 60
+
+_LEASE = re.compile(r"lock-?(\d*)")
+
+
+def lock(state: Place, output: Place) -> "LocalLock | Lease":
+    kind = LocalLock if state.is_local else Lease
+    return kind(state, f"another run is writing to {output}")
+
+
+class LocalLock:
+    """The system frees it when its process dies."""
+
+    def __init__(self, state: Place, refusal: str) -> None:
+        self._lock = filelock.FileLock((state / "lock").path, thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InvalidRequest(refusal) from None
+
+    def check(self) -> None:
+        pass
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class Lease:
+    """Numbered files, each with its holder's name and its end. Only the highest counts.
+
+    A runner takes over by creating the next number, which the store lets only one of them do.
+    """
+
+    def __init__(self, state: Place, refusal: str) -> None:
+        self._state, self._refusal, self._name = state, refusal, secrets.token_hex(8).encode()
+        earlier = self._leases()
+        if (left := float(self._newest(earlier).partition(b" ")[2] or 0) - time.time()) > 0:
+            raise InvalidRequest(f"{refusal}; if it has died, its lock ends in {left:.0f} s")
+        self._file = state / f"lock-{max(earlier, default=0) + 1}"
+        with suppress(FileExistsError):
+            self._write(LEASE_SECONDS, "create")
+        self._check_is_ours()
+        for file in earlier.values():
+            file.remove()
+        self._is_released = threading.Event()
+        # Its own thread, since one step of a large update can outlast a lease.
+        self._renewing = threading.Thread(target=self._keep_renewing, name="stokehold-lease", daemon=True)
+        self._renewing.start()
+
+    def check(self) -> None:
+        """Call it before a write. It asks the store only if renewals have been failing."""
+        if time.time() > self._ends - LEASE_SECONDS / 2:
+            self._renew(LEASE_SECONDS)
+
+    def release(self) -> None:
+        self._is_released.set()
+        self._renewing.join()
+        with suppress(InvalidRequest):
+            self._renew(0)
+
+    def _keep_renewing(self) -> None:
+        while not self._is_released.wait(LEASE_SECONDS / 6):
+            with suppress(OSError, InvalidRequest):  # `check` reports them
+                self._renew(LEASE_SECONDS)
+
+    def _renew(self, seconds: float) -> None:
+        self._check_is_ours()
+        self._write(seconds, "overwrite")
+
+    def _check_is_ours(self) -> None:
+        if not self._newest(self._leases()).startswith(self._name):
+            raise InvalidRequest(self._refusal)
+
+    def _leases(self) -> dict[int, Place]:
+        named = ((_LEASE.fullmatch(file.name), file) for file in self._state.children())
+        return {int(name[1] or 0): file for name, file in named if name}
+
+    @staticmethod
+    def _newest(leases: dict[int, Place]) -> bytes:
+        return (leases and leases[max(leases)].read()) or b""
+
+    def _write(self, seconds: float, mode: str) -> None:
+        ends = time.time() + seconds if seconds else 0  # so a release needs no agreement between clocks
+        self._file.fs.pipe_file(self._file.path, b"%b %f" % (self._name, ends), mode=mode)
+        self._ends = ends
