@@ -85,8 +85,6 @@ class Llm:
         self.output_processor = SimpleNamespace(process_outputs=None, request_states={})
 
     async def collective_rpc(self, method, args=()):
-        if method == "many_sequences":
-            return [0]
         if method == "decode_counts":
             return [{"bursts": self.bursts, "sharing": 0}]
         return [{"bursts": None, "sharing": "its prefix cache is off"}]

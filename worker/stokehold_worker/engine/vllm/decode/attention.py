@@ -122,8 +122,7 @@ def attend(query: Any, keys: Any, values: Any, step: Any, scale: float, output: 
             **common,
         )
     if singles:
-        blocks, lengths = step.block_table, step.seq_lens
-        own_lse = single_queries.attend(query[:singles], keys, values, blocks, lengths, scale, output)
+        own_lse = single_queries.attend(query[:singles], keys, values, step, scale, output)
     if plan:
         over_spans = partial(
             flash_attn.flash_attn_varlen_func,

@@ -36,7 +36,7 @@ class BurstRunner(GPUModelRunner):
             return super().sample_tokens(grammar)
         self.execute_model_state = None
         batch = state.input_batch
-        grammars = Grammars(burst.matchers, batch.req_ids, self._bitmask) if burst.matchers else None
+        grammars = Grammars(burst, batch.req_ids, self._bitmask) if burst.matchers else None
         samples = [self._sample(state.hidden_states, batch, grammars)]
         for _ in range(burst.steps - 1):
             tokens = samples[-1].sampled_token_ids[:, 0]
@@ -57,7 +57,8 @@ class BurstRunner(GPUModelRunner):
 
     @cached_property
     def _bitmask(self) -> Any:
-        return xgrammar.allocate_token_bitmask(self.max_num_reqs, self.vocab_size)
+        """Pinned, which saves a copy. It is filled again only once the GPU has sampled with it."""
+        return xgrammar.allocate_token_bitmask(self.max_num_reqs, self.vocab_size).pin_memory()
 
     def _sample(self, hidden_states: Any, batch: Any, grammars: Grammars | None) -> Any:
         sample, sampled, rejected = self.sample(hidden_states, batch, grammars and grammars.masks())

@@ -9,10 +9,12 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 
 from stokehold_worker.engine.vllm.decode.pace import FEWEST_RIDERS
+from stokehold_worker.engine.vllm.decode.single_queries import MANY_SEQUENCES
 
-SEQUENCES = FEWEST_RIDERS + 8  # at least
+SEQUENCES = FEWEST_RIDERS + 8  # the smallest batch that it can check
 TOKENS = 256  # more than any of them takes
 
+_PROMPTS = MANY_SEQUENCES + 32
 _SPAN_TOKENS = 96  # of a system message, and of a document
 _ANSWER_TOKENS = 24
 _SCORED = 3
@@ -21,8 +23,7 @@ _TIMES_STOCK = 3  # a quantised model may differ more, but then also from itself
 
 
 async def find_difference(llm: Any) -> str | None:
-    [many] = await llm.collective_rpc("many_sequences")
-    prompts = _prompts(llm.model_config.get_vocab_size(), SEQUENCES + many)
+    prompts = _prompts(llm.model_config.get_vocab_size())
     await llm.collective_rpc("share_however_little", args=(True,))
     difference = await _mean_difference(llm, prompts)
     await llm.collective_rpc("share_however_little", args=(False,))
@@ -34,14 +35,14 @@ async def find_difference(llm: Any) -> str | None:
     return f"its logprobs are off by {difference:.2g} on average"
 
 
-def _prompts(vocabulary: int, count: int) -> list[list[int]]:
+def _prompts(vocabulary: int) -> list[list[int]]:
     draw = random.Random(0)
 
     def tokens(length: int) -> list[int]:
         return draw.choices(range(vocabulary // 2), k=length)
 
     system, documents = tokens(_SPAN_TOKENS), [tokens(_SPAN_TOKENS), tokens(_SPAN_TOKENS)]
-    return [system + documents[number % 2] + tokens(1 + number % SEQUENCES) for number in range(count)]
+    return [system + documents[number % 2] + tokens(1 + number % SEQUENCES) for number in range(_PROMPTS)]
 
 
 async def _mean_difference(llm: Any, prompts: list[list[int]]) -> float:

@@ -6,16 +6,18 @@ from typing import Any
 import xgrammar
 from vllm.v1.core.sched.output import GrammarOutput
 
+from stokehold_worker.engine.vllm.decode.scheduler import Burst
+
 _THREADS = 4
 
 
 class Grammars:
-    """It works on copies of xgrammar's matchers, as the scheduler advances its own once the burst is over."""
+    """It advances the scheduler's own matchers, and counts in the burst how many tokens each has taken."""
 
-    def __init__(self, matchers: dict[str, Any], names: list[str], bitmask: Any) -> None:
+    def __init__(self, burst: Burst, names: list[str], bitmask: Any) -> None:
         """`names` are the requests of the batch, in its order."""
-        self._names, self._bitmask = names, bitmask
-        self._open = {row: matchers[name].fork() for row, name in enumerate(names) if name in matchers}
+        self._accepted, self._names, self._bitmask = burst.accepted, names, bitmask
+        self._open = {row: burst.matchers[name] for row, name in enumerate(names) if name in burst.matchers}
         self._batch = xgrammar.BatchGrammarMatcher(_THREADS)
 
     def masks(self) -> Any:
@@ -29,6 +31,7 @@ class Grammars:
         """One for each request of the batch."""
         own = [tokens[row] for row in self._open]
         self._keep(self._batch.batch_accept_token(list(self._open.values()), own))
+        self._accepted.update(self._names[row] for row in self._open)
 
     def _keep(self, flags: list[bool]) -> None:
         self._open = dict(compress(self._open.items(), flags))

@@ -6,6 +6,7 @@ a stop are dropped, and never enter the prefix cache.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,9 @@ from stokehold_worker.engine.vllm.decode.pace import FEWEST_RIDERS, Pace
 class Burst(SchedulerOutput):
     steps: int = 1
     matchers: dict[str, Any] = field(default_factory=dict)  # xgrammar's, of the riders that have a grammar
-    gpu_seconds: float = 0  # the runner fills this in, as it shares the scheduler's process
+    # The runner fills these in, as it shares the scheduler's process.
+    gpu_seconds: float = 0
+    accepted: Counter[str] = field(default_factory=Counter)  # how many tokens each matcher has taken already
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -113,7 +116,11 @@ class BurstScheduler(AsyncScheduler):
             return super().update_from_output(step, output)
         riders, before = step.num_scheduled_tokens, len(self.requests)
         step.num_scheduled_tokens = dict.fromkeys(riders, step.steps)  # vLLM counts them off as one step's
+        # vLLM asks this which tokens a grammar is to take. No rider is still reasoning.
+        grammars = self.structured_output_manager
+        grammars.trim_reasoning_for_advance = lambda request, new: new[step.accepted[request.request_id] :]
         outputs = super().update_from_output(step, output)
+        del grammars.trim_reasoning_for_advance
         self.pace.record(step.steps, step.gpu_seconds, len(riders), ended=before - len(self.requests))
         return outputs
 

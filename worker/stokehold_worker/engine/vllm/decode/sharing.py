@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from vllm.config import CUDAGraphMode
 
+from stokehold_worker.engine.vllm.decode import single_queries
 from stokehold_worker.engine.vllm.decode.attention import Plan
 from stokehold_worker.engine.vllm.decode.bursts import BurstRunner
 from stokehold_worker.engine.vllm.decode.groups import Groups, blocks_from, find_groups
@@ -17,15 +18,13 @@ _FEWEST_SEQUENCES = 8
 _ALL = sys.maxsize  # sequences of a batch, with its padding
 # Of each layer's cache. To read this much takes about as long as the second call and the merge.
 LEAST_SAVED_BYTES = 2**27
-# `single_queries` has a program for each sequence and head of the cache. Fewer leave the GPU idle.
-_FEWEST_PROGRAMS = 512
-_PROGRAMS_AT_ONCE = 256  # so many read as fast as the memory allows
+# `single_queries` has a program for each sequence and head of the cache. So many fill the memory's bandwidth.
+_PROGRAMS_AT_ONCE = 256
 
 
 class SharingRunner(BurstRunner):
     shared_steps = singles_steps = 0  # planned so far
     least_saved_bytes = LEAST_SAVED_BYTES
-    many_sequences: int | None = None  # the fewest for `single_queries`, if it can read this cache
     _plan: Plan | None = None
 
     def has_one_block_table(self) -> bool:
@@ -39,9 +38,7 @@ class SharingRunner(BurstRunner):
         self._graphs = {"stock": self.cudagraph_manager.graphs, "singles": {}, "sharing": {}}
         # A graph of a whole mixed batch could not tell its single queries from the others.
         mixes_in_graphs = self.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
-        many = max(_FEWEST_SEQUENCES, _FEWEST_PROGRAMS // self._cache.num_kv_heads)
-        if self._cache.head_size in (64, 128) and many <= self.max_num_reqs and not mixes_in_graphs:
-            self.many_sequences = many
+        self._has_kernel = self._cache.head_size in single_queries.WIDTHS and not mixes_in_graphs
         self._table = np.zeros(table.shape, np.int32)  # vLLM keeps its own on the GPU alone
         tables, append = self.block_tables, self.block_tables.append_block_ids
 
@@ -78,7 +75,7 @@ class SharingRunner(BurstRunner):
         self.cudagraph_manager.graphs = self._graphs["sharing" if plan else "singles" if singles else "stock"]
 
     def _are_many(self, sequences: int) -> bool:
-        return self.many_sequences is not None and sequences >= self.many_sequences
+        return self._has_kernel and sequences >= single_queries.MANY_SEQUENCES
 
     def _choose(self, batch: Any, plan: Plan) -> tuple[Plan | None, int]:
         """The plan, if it has groups that are worth it, and how many sequences `single_queries` takes."""

@@ -10,20 +10,25 @@ import torch
 import triton
 import triton.language as tl
 
-_TUNING = {"TILE": 32, "num_warps": 2, "num_stages": 3}
+# Measured on an H200, where both read about 4 TB/s. Five stages keep two tiles in flight.
+_FOR_WHOLE_SEQUENCES = {"TILE": 64, "num_warps": 2, "num_stages": 5}
+_FOR_ENDS = {"TILE": 32, "num_warps": 1, "num_stages": 5}  # what is left after a shared prefix is shorter
+
+MANY_SEQUENCES = 96  # with fewer, FlashAttention is as quick, as it splits them
+WIDTHS = (64, 128)  # of a head
 _LEAST_ROWS = 16  # of a matrix product
 
 
-def attend(query: Any, keys: Any, values: Any, blocks: Any, lengths: Any, scale: float, output: Any) -> Any:
+def attend(query: Any, keys: Any, values: Any, step: Any, scale: float, output: Any) -> Any:
     """Into `output`. The cache is [block, token, head, width]. Returns the log-sum-exps, as [head, query]."""
     (sequences, heads, width), (_, block_size, cache_heads, _) = query.shape, keys.shape
     lse = torch.empty((heads, sequences), dtype=torch.float32, device=query.device)
     group = heads // cache_heads
     _attend[(cache_heads, sequences)](
-        *(query, keys, values, blocks, lengths, output, lse),
-        *(scale, query.stride(0), blocks.stride(0), *keys.stride()[:3]),
+        *(query, keys, values, step.block_table, step.seq_lens, output, lse),
+        *(scale, query.stride(0), step.block_table.stride(0), *keys.stride()[:3]),
         *(block_size, group, max(_LEAST_ROWS, triton.next_power_of_2(group)), width),
-        **_TUNING,
+        **(_FOR_ENDS if step.plan else _FOR_WHOLE_SEQUENCES),
     )
     return lse
 

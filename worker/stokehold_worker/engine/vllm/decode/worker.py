@@ -36,10 +36,6 @@ class DecodeWorker(Worker):
         """For the check at start, whose prompts are short."""
         self.model_runner.least_saved_bytes = 0 if wanted else LEAST_SAVED_BYTES
 
-    def many_sequences(self) -> int:
-        """So many go to `single_queries`, or 0 if no batch does."""
-        return self.model_runner.many_sequences or 0
-
     def decode_counts(self) -> dict[str, int]:
         """How often each way has been used."""
         runner = self.model_runner
