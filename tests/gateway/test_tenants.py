@@ -47,8 +47,8 @@ def test_a_replay_is_lowered_too(keyed, stack):
     again = keyed.post("/v1/client/replay", json={"id": failed.id}, headers=HUMBLE).json()
     with pytest.raises(JobFailed):
         stack.client.job(again).result(PATIENCE)
-    priorities = {job.id: job.priority for job in stack.client.jobs(tenant="humble", model="chat").jobs}
-    assert (priorities[failed.id], priorities[again]) == ("high", "low")
+    [listed] = stack.client.jobs(tenant="humble", state="failed").jobs
+    assert (listed.id, listed.priority) == (again, "low")
 
 
 def test_usage_has_the_keys_own_tokens_by_day_and_model(keyed, stack):
