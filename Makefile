@@ -9,7 +9,7 @@ JOBS ?= 4
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra \
 	--numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder --ignore tests/gpu
 
-.PHONY: install check-driver demo test test-all test-fake test-vllm test-gpu lint format
+.PHONY: install check-driver demo test test-tenth test-all test-fake test-vllm test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -26,6 +26,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow" $(ARGS)
+
+# A tenth of the slow tests, the next with each commit. `make test-tenth TENTH=3` repeats one.
+TENTH ?= $(shell expr $$(git rev-list --count HEAD) % 10)
+test-tenth: $(INSTALLED)
+	$(PYTEST) --tenth $(TENTH) $(ARGS)
 
 test-all: $(INSTALLED)
 	$(PYTEST) $(ARGS)

@@ -16,6 +16,7 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
 from tests.released import RELEASES, Release
 from tests.support import plain_app
+from tests.tenths import tenth_of
 from tests.transports import address_of, gateways, transport  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -43,13 +44,23 @@ def stage_of(test):
     return ON_SHARED_ENGINES
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--tenth", type=int, metavar="N", help="run only this tenth of the slow tests (N modulo 10)"
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """xdist gives each group of tests to one process, in which they share their fixtures."""
+    if (number := config.getoption("tenth")) is not None:
+        items[:] = tenth_of(items, number)
     if not hasattr(config, "workerinput"):  # not a parallel run
         return
+    # A file that uses no shared engine goes before they start, so that its own add nothing to the peak.
+    sharing = {test.path for test in items if not SHARED_ENGINES.isdisjoint(test.fixturenames)}
     # The demo loads three engines at once, and has room for them only once the shared ones have gone.
-    items.sort(key=lambda test: (stage_of(test), test.name.startswith("test_the_demo")))
+    items.sort(key=lambda test: (stage_of(test), test.name.startswith("test_the_demo"), test.path in sharing))
     for test in items:
         file = test.nodeid.partition("::")[0]
         test.add_marker(pytest.mark.xdist_group(GROUPS.get(stage_of(test), file)))

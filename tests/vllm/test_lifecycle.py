@@ -11,7 +11,7 @@ from tests.vllm import tiny_models
 from tests.vllm.conftest import PATIENCE, Warm
 from tests.vllm.kills import assert_kill_9_loses_no_job_and_leaves_no_descendant, worker_of
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+pytestmark = pytest.mark.vllm
 
 HANG_SECONDS = 6
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**26}
@@ -80,6 +80,7 @@ def test_prompt_logprobs_that_would_end_a_cpu_engine_with_lora_are_refused(base)
         base.generate("Hi there", max_tokens=1, prompt_logprobs=1)
 
 
+@pytest.mark.slow
 def test_one_long_unstreamed_job_is_not_taken_for_a_hang(base):
     restarts = base.worker().restarts
     pace = base.generate("a", max_tokens=200, ignore_eos=True).engine_seconds / 200
@@ -91,11 +92,13 @@ def test_one_long_unstreamed_job_is_not_taken_for_a_hang(base):
     assert base.worker().restarts == restarts
 
 
+@pytest.mark.slow
 def test_kill_9_of_a_worker_loses_no_job_and_leaves_no_descendant(base):
     params = {"max_tokens": 300, "allowed_token_ids": list(range(66, 90))}
     assert_kill_9_loses_no_job_and_leaves_no_descendant(base, worker_of(base), "a", params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
@@ -118,6 +121,7 @@ def test_a_cause_that_cannot_heal_stops_at_once_by_name(folder, supervise, table
     assert supervisor.log().count("Initializing a V1 LLM engine") <= 1
 
 
+@pytest.mark.slow
 def test_an_engine_that_is_killed_as_its_start_ends_is_started_again(folder, supervise, client, tmp_path):
     (ticket := tmp_path / "ticket").touch()
     engine = SMALL | {"worker_extension_cls": "tests.vllm.early_death.Extension"}
