@@ -21,7 +21,9 @@ def cuts(sizes: np.ndarray, enough_bytes: int = BATCH_BYTES) -> Iterator[slice]:
     ends, start = np.cumsum(sizes), 0
     while start < len(sizes):
         last = int(np.searchsorted(ends, ends[start] - sizes[start] + enough_bytes))
-        yield slice(start, start := min(last + 1, start + BATCH_ROWS))
+        end = min(last + 1, start + BATCH_ROWS)
+        yield slice(start, end)
+        start = end
 
 
 def _value_bytes(array: pa.Array) -> Any:

@@ -29,20 +29,22 @@ class DocumentReader(Reader):
     def read(self, columns: list[str]) -> Iterator[Cells]:
         format, encoding, is_pdf = self.file.format, self.file.reading.encoding, self.file.format == "pdf"
         pages, objects = extracted("text:read_document", self.content(), format=format, encoding=encoding)
-        blank = [str(number) for number, text in enumerate(pages, 1) if not text.strip()]
+        blank = [str(number) for number, page in enumerate(pages, 1) if not page.strip()]
         if len(blank) == len(pages):
             advice = ": if the PDF is a scan, give its pages to a vision model with --images"
             raise UnreadableFile(f"it has no text{advice if is_pdf else ''}")
         more = f" and {len(blank) - _LISTED_PAGES} more" if len(blank) > _LISTED_PAGES else ""
+        text = _BETWEEN_PAGES.join(pages)
         losses = {
             "these pages have no text, and may be scans": ", ".join(blank[:_LISTED_PAGES]) + more,
             "pictures and attached files that were not read": objects,
-            "characters that have no known letter": is_pdf and sum(text.count("\ufffd") for text in pages),
+            "characters that have no known letter": text.count("\ufffd") if is_pdf else 0,
         }
         self.notes = {what: f"{what}: {which}" for what, which in losses.items() if which}
-        record = {"text": _BETWEEN_PAGES.join(pages), PAGE.name: 1 if is_pdf else None}
-        starts = list(accumulate((len(text) + len(_BETWEEN_PAGES) for text in pages[:-1]), initial=0))
-        yield Cells([record], page_starts=starts if is_pdf else None)
+        starts = list(accumulate((len(page) + len(_BETWEEN_PAGES) for page in pages[:-1]), initial=0))
+        yield Cells(
+            [{"text": text, PAGE.name: 1 if is_pdf else None}], page_starts=starts if is_pdf else None
+        )
 
 
 class RecordingReader(Reader):

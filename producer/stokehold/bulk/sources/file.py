@@ -29,13 +29,11 @@ else:
     from backports import zstd as zstd
 
 _HASHED_BYTES = 2**26  # a larger input is known by its files' sizes and times, to spare a second reading
-
 _LARGEST_WINDOW: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 # A file may unpack to this many times its size, or to this many bytes if that is more.
 _MAX_EXPANSION, _ALWAYS_UNPACKED_BYTES = 10_000, 2**26
-
 
 CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -75,16 +73,6 @@ def inner_ending(name: str) -> str:
     return ending(posixpath.splitext(name)[0] if is_packed else name)
 
 
-def max_unpacked_bytes(stored_bytes: int) -> int:
-    return max(_ALWAYS_UNPACKED_BYTES, _MAX_EXPANSION * stored_bytes)
-
-
-def unpacks_too_far(name: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{name} unpacks to over {_MAX_EXPANSION:,} times its size, which is the limit: save it uncompressed"
-    )
-
-
 class InputChanged(InvalidRequest):
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} changed during the run: update the output, or overwrite it")
@@ -118,23 +106,6 @@ def open_unchanged(place: Place, stamp: str) -> IO[bytes]:
     return file
 
 
-@dataclass(frozen=True, slots=True)
-class Member:
-    """A file in a zip archive."""
-
-    archive: Callable[[], zipfile.ZipFile]
-    info: zipfile.ZipInfo
-
-    def open(self, opened: ExitStack) -> IO[bytes]:
-        if self.info.compress_type != zipfile.ZIP_BZIP2:
-            return self.archive().open(self.info)
-        # zipfile would unpack gigabytes in one read. Its checksum is lost, but bzip2 has its own.
-        stored = copy.copy(self.info)
-        stored.compress_type, stored.file_size = zipfile.ZIP_STORED, stored.compress_size
-        del stored.CRC
-        return bz2.open(opened.enter_context(self.archive().open(stored)))
-
-
 @dataclass(slots=True)
 class File:
     place: Place
@@ -143,20 +114,28 @@ class File:
     reading: Reading
     size: int = 0  # as stored
     stamp: str = ""  # changes when the stored file does
-    member: Member | None = None
+    member: zipfile.ZipInfo | None = None  # if `place` is a zip archive
+    archive: Callable[[], zipfile.ZipFile] | None = None
     _stored: IO[bytes] | None = None
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         with ExitStack() as opened:
-            if self.member:
-                file, name = self.member.open(opened), self.member.info.filename
-            else:
-                file, name = open_unchanged(self.place, self.stamp), self.place.name
-            self._stored = opened.enter_context(file)
-            if decompress := CODECS.get(ending(name)):
+            file = self._stored = opened.enter_context(self._open_stored(opened))
+            if decompress := CODECS.get(ending(self.member.filename if self.member else self.place.name)):
                 file = opened.enter_context(decompress(file))
             yield file
+
+    def _open_stored(self, opened: ExitStack) -> IO[bytes]:
+        if not (self.archive and self.member):
+            return open_unchanged(self.place, self.stamp)
+        if self.member.compress_type != zipfile.ZIP_BZIP2:
+            return self.archive().open(self.member)
+        # zipfile would unpack gigabytes in one read. Its checksum is lost, but bzip2 has its own.
+        stored = copy.copy(self.member)
+        stored.compress_type, stored.file_size = zipfile.ZIP_STORED, stored.compress_size
+        del stored.CRC
+        return bz2.open(opened.enter_context(self.archive().open(stored)))
 
     @contextmanager
     def open_text(self, newline: str | None) -> Iterator[io.TextIOWrapper]:
@@ -170,13 +149,17 @@ class File:
         return self.pieces(io.TextIOWrapper.readline, limit + 1, newline)
 
     def pieces(self, read: Callable[[Any, int], str], length: int, newline: str | None) -> Iterator[str]:
-        allowance = max_unpacked_bytes(self.size)
+        unpacked = 0
         with self.open_text(newline) as text:
             while piece := read(text, length):
                 yield piece
-                allowance -= len(piece)
-                if allowance < 0:
-                    raise unpacks_too_far(self.name)
+                if (unpacked := unpacked + len(piece)) > _ALWAYS_UNPACKED_BYTES:
+                    self.check_unpacked(unpacked)
+
+    def check_unpacked(self, size: int) -> None:
+        if size > max(_ALWAYS_UNPACKED_BYTES, _MAX_EXPANSION * self.size):
+            limit = f"{_MAX_EXPANSION:,} times its size, which is the limit"
+            raise InvalidRequest(f"{self.name} unpacks to over {limit}: save it uncompressed")
 
     def check_is_text(self) -> None:
         """UTF-16 and many binary files pass for UTF-8, with NULs among their first characters."""
@@ -186,7 +169,7 @@ class File:
 
     def partitions(self) -> dict[str, str | None]:
         """As in Hive, a folder called lang=en gives the column `lang`. The names are folded."""
-        path = f"{self.place}/{self.member.info.filename}" if self.member else str(self.place)
+        path = f"{self.place}/{self.member.filename}" if self.member else str(self.place)
         folders = path.encode(errors="backslashreplace").decode().split("/")[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
         return {fold(key): None if value == _NULL_PARTITION else value for key, value in pairs}
@@ -197,7 +180,7 @@ class File:
         if self._stored is None or self._stored.closed:
             return self.size
         if self.member:
-            return self.size * self._stored.tell() // max(1, self.member.info.file_size)
+            return self.size * self._stored.tell() // max(1, self.member.file_size)
         return self._stored.tell()
 
 

@@ -19,15 +19,7 @@ import orjson
 from fsspec.utils import glob_translate
 
 from stokehold.bulk.places import Place
-from stokehold.bulk.sources.file import (
-    File,
-    Member,
-    Reading,
-    ending,
-    max_unpacked_bytes,
-    open_unchanged,
-    unpacks_too_far,
-)
+from stokehold.bulk.sources.file import File, Reading, ending, open_unchanged
 from stokehold.bulk.sources.formats import NO_FORMAT, TABLES, format_of, kind_of, why_left_out
 from stokehold.bulk.sources.reader import refusing
 from stokehold_core.jobs.errors import InvalidRequest
@@ -180,29 +172,24 @@ class Listing:
         opened = partial(self._open_archive, archive.place, archive.stamp)
         with refusing(archive.name):
             members = [info for info in opened().infolist() if not info.is_dir()]
-        if sum(info.file_size for info in members) > max_unpacked_bytes(archive.size):
-            raise unpacks_too_far(archive.name)
+        archive.check_unpacked(sum(info.file_size for info in members))
         if any(info.flag_bits & _ZIP_ENCRYPTED for info in members):
             raise InvalidRequest(f"{archive.name} has a password: unpack it, and run its files")
         visible = [info for info in members if not _hidden_part(info.filename)]
         files = []
         for info in members:
-            member = Member(opened, info)
-            format = format_of(info.filename, self._reading) or ""
+            name, format = f"{archive.name}/{info.filename}", format_of(info.filename, self._reading) or ""
+            file = replace(archive, member=info, archive=opened)
             if visible == [info] and (archive.format or format):
-                files.append(replace(archive, format=archive.format or format, member=member))
-                continue
-            name = f"{archive.name}/{info.filename}"
-            if hidden := _hidden_part(info.filename):
+                files.append(replace(file, format=archive.format or format))
+            elif hidden := _hidden_part(info.filename):
                 self.left_out[f"{archive.name}/{hidden}"] = _HIDDEN
             elif ending(name) == ".zip":
                 self.left_out[name] = NO_FORMAT
             elif not format:
                 self.left_out[name] = why_left_out(name, self._reading)
             else:
-                files.append(
-                    replace(archive, name=name, format=format, size=info.compress_size, member=member)
-                )
+                files.append(replace(file, name=name, format=format, size=info.compress_size))
         if not members:
             self.left_out[archive.name] = "it holds no files"
         return files

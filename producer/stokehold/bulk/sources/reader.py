@@ -27,19 +27,32 @@ _extractors = Children(extract, seconds=120, memory_bytes=2**31)
 class Reader:
     schema: pa.Schema | None = None  # None for records, whose types are in their values
     rows: int | None = None  # where that is known ahead
+    fault: str | None = None  # why the file could not be opened
 
     def __init__(self, file: File) -> None:
         self.file, self.name = file, file.name
         self.notes: dict[str, str] = {}  # for the user; by subject, since a file may be read more than once
         self.columns = self.schema.names if self.schema else []  # none if there are no rows to tell by
-        self.open()
+        try:
+            self.open()
+        except UnreadableFile as error:
+            self.fault, self.columns, self.rows = str(error), [], 1
 
     def open(self) -> None:
         """Finds the columns, unless every file of its kind has the same."""
 
     def read(self, columns: list[str]) -> Iterator[Cells]:
-        """At least these columns, as far as the file has them. UnreadableFile ends it with a failed row."""
+        """At least these columns, as far as the file has them."""
         raise NotImplementedError
+
+    def read_all(self, columns: list[str]) -> Iterator[Cells]:
+        """One failed row stands for whatever of the file cannot be read."""
+        try:
+            if self.fault:
+                raise UnreadableFile(self.fault)
+            yield from self.read(columns)
+        except UnreadableFile as error:
+            yield Cells([{}], {0: str(error)})
 
     def content(self, limit: int | None = None) -> bytes:
         limit = limit or MAX_FILE_BYTES

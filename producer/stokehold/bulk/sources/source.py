@@ -17,7 +17,6 @@ from stokehold.bulk.places import Place
 from stokehold.bulk.sources.documents import with_images
 from stokehold.bulk.sources.file import File, Reading, fingerprints
 from stokehold.bulk.sources.formats import FORMATS
-from stokehold.bulk.sources.isolated import UnreadableFile
 from stokehold.bulk.sources.listing import Listing
 from stokehold.bulk.sources.memory import MemoryReader
 from stokehold.bulk.sources.reader import Reader, refusing
@@ -49,7 +48,7 @@ class Source:
         elif self.is_slow:
             raise InvalidRequest("documents, audio and images are for files: give a path, or an image_column")
         modules = sorted({module for file in self._files for module in FORMATS[file.format].modules.split()})
-        require_modules(*modules, *["PIL"] if reading.image_column else [])
+        require_modules(*modules)
         names = (_DISTRIBUTIONS.get(module, module) for module in ("stokehold", *modules))
         self.read_by = {name: version(name) for name in names}  # another version of any may read other rows
 
@@ -63,6 +62,7 @@ class Source:
         for name in reading.named if self._files else ():
             self._add_partition(name)
         if image_column := reading.image_column:
+            require_modules("PIL")
             for name, columns in self.columns.items():
                 if not find(image_column, columns):
                     raise InvalidRequest(f"{name}: {unknown('column', image_column, map(str, columns))}")
@@ -129,7 +129,9 @@ class Source:
             first = 1
             for cells in with_images(read, image_column, reader.notes) if image_column else read:
                 rows += len(cells)
-                if self._files and not self._is_counted:
+                if self._is_counted:
+                    self.total = max(self.total or 0, rows)
+                elif self._files:
                     self.total = rows * total_bytes // max(1, bytes_before + reader.file.position)
                 yield Batch.numbered(reader.name, first, cells)
                 first += len(cells)
@@ -141,42 +143,22 @@ class Source:
     def _cells(self, reader: Reader, columns: list[str]) -> Iterator[Cells]:
         partitions = self._partitions.get(reader.name, {})
         with refusing(reader.name) if self._files else nullcontext():  # an iterator's errors are the user's
-            for cells in _as_far_as_readable(reader, columns):
+            for cells in reader.read_all(columns):
                 yield cells.with_columns({name: [value] * len(cells) for name, value in partitions.items()})
 
 
-def _as_far_as_readable(reader: Reader, columns: list[str]) -> Iterator[Cells]:
-    try:
-        yield from reader.read(columns)
-    except UnreadableFile as error:
-        yield Cells([{}], {0: str(error)})
-
-
-class _Unopened(Reader):
-    """A table that cannot be opened is one failed row. It borrows the columns of one that can."""
-
-    def __init__(self, file: File, reason: str, columns: list[str]) -> None:
-        super().__init__(file)
-        self._reason, self.columns, self.rows = reason, columns, 1
-
-    def read(self, columns: list[str]) -> Iterator[Cells]:
-        raise UnreadableFile(self._reason)
-
-
 def _open(files: list[File]) -> list[Reader]:
-    """The run is refused if every file is unreadable."""
-    readers: dict[str, Reader] = {}
-    reasons: dict[str, str] = {}
+    """A table that cannot be opened borrows the columns of one that can. With none, the run is refused."""
+    readers = []
     for file in files:
-        try:
-            with refusing(file.name):
-                readers[file.name] = FORMATS[file.format].reader(file)
-        except UnreadableFile as error:
-            reasons[file.name] = str(error)
-    columns = next((reader.columns for reader in readers.values() if reader.columns), [])
-    if reasons and not columns:
-        raise InvalidRequest(f"{min(reasons)}: {reasons[min(reasons)]}")
-    return [readers.get(file.name) or _Unopened(file, reasons[file.name], columns) for file in files]
+        with refusing(file.name):
+            readers.append(FORMATS[file.format].reader(file))
+    columns = next((reader.columns for reader in readers if reader.columns), [])
+    for reader in (reader for reader in readers if reader.fault):
+        if not columns:
+            raise InvalidRequest(f"{reader.name}: {reader.fault}")
+        reader.columns = columns
+    return readers
 
 
 def _lasts(data: Any) -> bool:

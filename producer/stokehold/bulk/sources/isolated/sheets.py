@@ -66,12 +66,12 @@ class _Workbook:
         )
         return rows, stream.merged_cell_ranges
 
-    def lines_past(self, name: str, header: int, width: int) -> list[int]:
+    def plain_rows(self, name: str, width: int) -> Iterable[list[Any]]:
+        """Only the values, which is quicker. Where rows can be streamed, they end at this width."""
         try:
-            rows: Any = self.book.stream_sheet_by_name(name, min_col=width, max_col=width + _MARGIN - 1)
+            return self.book.stream_sheet_by_name(name, max_col=width - 1)
         except calamine.StreamingNotSupported:
-            rows = (row[width:] for row in self.book.get_sheet_by_name(name).to_python(skip_empty_area=False))
-        return [line for line, row in enumerate(rows, 1) if line > header + 1 and row.count("") < len(row)]
+            return self.book.get_sheet_by_name(name).to_python(skip_empty_area=False)
 
     def _values(self, name: str) -> Iterator[list[tuple[int, Any]]]:
         for row in self.book.get_sheet_by_name(name).to_python(skip_empty_area=False):
@@ -92,7 +92,8 @@ class _Workbook:
         rows = [{at: _Stored(value, None) for at, value in row} for row in self._values(name)]
         merges = []
         for index, slots in enumerate(self._ods_tables[name].grid if name in self._ods_tables else []):
-            rows += [{}] if index == len(rows) else []
+            if index == len(rows):
+                rows.append({})
             for at, cell in ((at, slot.cell) for at, slot in enumerate(slots) if slot.cell):
                 if (cell.row_span, cell.col_span) != (1, 1):
                     merges.append(((index, at), (index + cell.row_span - 1, at + cell.col_span - 1)))
@@ -115,8 +116,10 @@ class _Workbook:
         tables: dict[str, Any] = {}
         name = self.book.sheet_names[0]  # a workbook of one sheet has no heading
         for block in anydoc.to_document(self._file, "ods").blocks:
-            name = _text([block]) if block.kind == "heading" else name
-            tables |= {name: block.table} if block.table else {}
+            if block.kind == "heading":
+                name = _text([block])
+            elif block.table:
+                tables[name] = block.table
         return tables
 
 
@@ -140,12 +143,20 @@ def read_heads(file: bytes, rows: int) -> list[tuple[str, bool, list[list[str]]]
 
 
 def count_rows(file: bytes, sheets: list[Sheet]) -> list[tuple[int, list[int]]]:
-    """Each table's number of rows, and the lines under its header that have cells to the right of it."""
-    workbook = _Workbook(file)
-    return [
-        (len(_table(workbook, name, header, width, [])["lines"]), workbook.lines_past(name, header, width))
-        for name, header, width, _ in sheets
-    ]
+    """Each table's number of rows with a value, and the lines that have cells to the right of its header."""
+    workbook, counts = _Workbook(file), []
+    for name, header, width, _ in sheets:
+        rows, strays = 0, []
+        for line, row in islice(enumerate(workbook.plain_rows(name, width + _MARGIN), 1), header + 1, None):
+            rows += not _is_empty(row[:width])
+            if not _is_empty(row[width:]):
+                strays.append(line)
+        counts.append((rows, strays))
+    return counts
+
+
+def _is_empty(values: list[Any]) -> bool:
+    return values.count("") == len(values)
 
 
 def read_columns(file: bytes, sheets: list[Sheet]) -> list[dict[str, Any]]:

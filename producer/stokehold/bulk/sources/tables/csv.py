@@ -4,9 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -22,14 +23,11 @@ _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _QUOTING = 'put the whole cell in quotes, and write a quote inside it as ""'
 
 
-class Record(NamedTuple):
+@dataclass(slots=True)
+class Record:
     line: int  # the number of its first line
     lines: list[str]  # as they stand in the file
     cells: list[str] | None  # None if its quotes are broken, or it is over the limit
-
-    @property
-    def text(self) -> str:
-        return "".join(self.lines)
 
 
 class CsvReader(Reader):
@@ -58,26 +56,25 @@ class CsvReader(Reader):
     def read(self, columns: list[str]) -> Iterator[Cells]:
         wanted = set(map(fold, columns))
         positions = [index for index, name in enumerate(self.columns) if fold(name) in wanted]
-        for batch in batched(self._rows(positions), itemgetter(2)):
-            rows, faults, _ = zip(*batch, strict=True)
-            arrays = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+        names = [self.columns[at] for at in positions]
+        for batch in batched(self._rows(positions), itemgetter(0)):
+            _, faults, *cells = zip(*batch, strict=True)
             # The first array holds the number of rows, even if no column is wanted.
-            data = pa.record_batch(
-                [pa.nulls(len(rows)), *arrays], ["", *(self.columns[at] for at in positions)]
-            )
-            yield Cells(data.remove_column(0), {index: fault for index, fault in enumerate(faults) if fault})
+            arrays = [pa.nulls(len(batch)), *(pa.array(column, pa.string()) for column in cells)]
+            data = pa.record_batch(arrays, ["", *names]).remove_column(0)
+            yield Cells(data, {index: fault for index, fault in enumerate(faults) if fault})
 
-    def _rows(self, positions: list[int]) -> Iterator[tuple[list[Any], str | None, int]]:
-        """Each row's cells at these positions, its fault, and its length in the file."""
+    def _rows(self, positions: list[int]) -> Iterator[tuple[Any, ...]]:
+        """Each row's length in the file, its fault, and then its cells at these positions."""
         for record in self.row_records():
-            text, fault = record.text, self._fault(record)
+            text, fault = "".join(record.lines), self._fault(record)
             row: list[Any] = [None] * len(positions)
             if record.cells and not fault:
                 row = [record.cells[at] for at in positions]
                 if not (text.isascii() or all(map(is_text, row))):
                     row = [cell if is_text(cell) else None for cell in row]
                     fault = not_text(self.file.reading.encoding)
-            yield row, fault, len(text)
+            yield len(text), fault, *row
 
     def _fault(self, record: Record) -> str | None:
         cells, width = record.cells, len(self.columns)
@@ -102,7 +99,7 @@ class CsvReader(Reader):
             yield record
 
     def _check_is_one_line(self, record: Record, row: int) -> None:
-        if len(record.text) > MAX_ROW_LENGTH:
+        if sum(map(len, record.lines)) > MAX_ROW_LENGTH:
             raise InvalidRequest(
                 f"{self.name}: row {row}, on line {record.line}, is over the limit of "
                 f"{MAX_ROW_LENGTH >> 20} MiB for a CSV row: check its quotes, or use JSONL or Parquet"

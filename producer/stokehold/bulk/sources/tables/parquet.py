@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 
 from stokehold.bulk.cells import BATCH_BYTES, BATCH_ROWS, Cells, batched, not_text, spellings_of
 from stokehold.bulk.row_sizes import cuts, row_bytes
-from stokehold.bulk.sources.file import max_unpacked_bytes, unpacks_too_far
 from stokehold.bulk.sources.reader import Reader
 
 _READ_BYTES = 2**26  # what one read may decode to, if every value in it is as long as can be
@@ -48,8 +47,7 @@ class ParquetReader(Reader):
             list_items = max(0, column.num_values - rows)
             unpacked += column.total_uncompressed_size + _NUMBER_BYTES * list_items
             largest_row += _longest_value(column) * column.num_values // rows
-        if unpacked > max_unpacked_bytes(self.file.size):
-            raise unpacks_too_far(self.name)
+        self.file.check_unpacked(unpacked)
         return max(1, min(BATCH_ROWS, _READ_BYTES // max(1, largest_row)))
 
 

@@ -32,9 +32,9 @@ class WorkbookReader(Reader):
         _on_own_thread(self._choose_sheets)
 
     def _choose_sheets(self) -> None:
-        sheets, others = [], []
-        for name, is_visible, head in extracted("sheets:read_heads", self.content(), rows=HEAD_ROWS):
-            others += [name] if head else []
+        heads = extracted("sheets:read_heads", self.content(), rows=HEAD_ROWS)
+        sheets, others = [], [name for name, _, head in heads if head]
+        for name, is_visible, head in heads:
             if (header := header_index(head)) is not None:
                 columns = head[header][: max(at for at, cell in enumerate(head[header], 1) if cell)]
                 sheets.append(_Sheet(name, header, columns, is_visible, any(map(any, head[:header]))))

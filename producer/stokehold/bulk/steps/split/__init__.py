@@ -66,12 +66,11 @@ class Split(Step):
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         assert self._budget
         tokenizer, room, prefix, lower_case = self._budget
-        sizes = {"tokens": self._tokens, "overlap": self._overlap, "room": room}
-        splitters = Children(split_texts, 0, 0, tokenizer=tokenizer, lower_case=lower_case, **sizes)
-        cut = map_ahead(lambda share: _cut(*share, prefix, splitters), self._shares(batches))
+        sizes: Any = {"tokens": self._tokens, "overlap": self._overlap, "room": room}
+        splitters = Children(split_texts, tokenizer=tokenizer, lower_case=lower_case, prefix=prefix, **sizes)
         taken, given, last_rows = 0, 0, dict[str, int]()
         spans: list[list[Span]] = []
-        for long, found in cut:
+        for long, found in map_ahead(lambda share: _cut(*share, splitters), self._shares(batches)):
             spans += found
             if len(spans) < len(long.texts):
                 continue
@@ -111,19 +110,12 @@ def _fault_of(text: Any, frames: list[list[str]]) -> str | None:
     return None if text.strip() else "is empty"
 
 
-def _cut(long: _Long, indices: list[int], prefix: str, splitters: Children) -> tuple[_Long, list[list[Span]]]:
-    unreadable, page_starts = long.rest.unreadable, long.rest.page_starts
-    sound = {
-        index: (
-            long.texts[index],
-            [[prefix + first, *rest] for first, *rest in long.frames[index]],
-            page_starts,
-        )
-        for index in indices
-        if index not in unreadable
-    }
+def _cut(long: _Long, indices: list[int], splitters: Children) -> tuple[_Long, list[list[Span]]]:
+    unreadable = long.rest.unreadable
+    sound = [index for index in indices if index not in unreadable]
+    texts = orjson.dumps([(long.texts[index], long.frames[index]) for index in sound])
     try:
-        spans = dict(zip(sound, splitters.call(orjson.dumps(list(sound.values()))), strict=True))
+        spans = dict(zip(sound, splitters.call(texts, page_starts=long.rest.page_starts), strict=True))
     except ChildEnded as ended:
         # To fail these rows instead would give the later rows other numbers when the run resumes.
         said = f"the process that cuts chunks died (exit code {ended}); the same command resumes the run"

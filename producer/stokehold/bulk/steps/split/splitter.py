@@ -164,12 +164,13 @@ def _next_word(text: str, position: int) -> int:
 _splitter = cache(Splitter)
 
 
-def split_texts(texts: bytes, tokenizer: str, lower_case: bool, **sizes: Any) -> list[list[Span]]:
-    """`texts` has each one's text, frames and page starts. A text gets no spans if none of it fits."""
-    found = []
-    for text in json.loads(texts):
+def split_texts(texts: bytes, tokenizer: str, lower_case: bool, prefix: str, **rest: Any) -> list[list[Span]]:
+    """`texts` has each text with its frames. A text gets no spans if none of it fits."""
+    splitter, found = _splitter(tokenizer, lower_case), []
+    for text, frames in json.loads(texts):
+        prefixed = [[prefix + first, *others] for first, *others in frames]
         try:
-            found.append(list(_splitter(tokenizer, lower_case).split(*text, **sizes)))
+            found.append(list(splitter.split(text, prefixed, **rest)))
         except DoesNotFit:
             found.append([])
     return found
