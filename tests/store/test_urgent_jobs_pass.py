@@ -1,6 +1,7 @@
 """A worker's real cycle, when bulk outcomes are so large that storing them takes a while."""
 
 import json
+from threading import Event
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +21,7 @@ class Worker:
     """Its engine runs nothing: the test ends the jobs."""
 
     def __init__(self, bench):
-        channel, self.wake = Connection("memory://").channel(), mock.Mock()
+        channel, self.woken = Connection("memory://").channel(), Event()
         self.notifications = mock.Mock(pending=True)
         self.cycle = Cycle(
             Lease(bench.redis, bench.models["m"], "w"),
@@ -30,7 +31,7 @@ class Worker:
             loop=mock.Mock(),
             deliver=lambda envelope: Delivery(channel.message_to_python(envelope)),
             send_canvas=print,
-            wake=self.wake,
+            wake=self.woken.set,
         )
 
     def end(self, jobs, size):
@@ -58,11 +59,13 @@ def test_an_urgent_job_is_claimed_and_stored_before_the_large_outcomes_all_are(b
     worker.cycle.run()
     assert states(bench, [urgent]) == ["running"]
     worker.end([urgent], 10)
+    worker.woken.clear()
     worker.cycle.run()
     assert states(bench, [urgent, *jobs]) == ["succeeded"] * 7 + ["running"] * 2
-    assert worker.wake.call_count == 2  # or the rest would wait for the next poll
-    worker.cycle.run()
-    assert (states(bench, jobs), worker.wake.call_count) == (["succeeded"] * SLOTS, 2)
+    while worker.woken.is_set():  # as Celery's loop runs it, between two polls
+        worker.woken.clear()
+        worker.cycle.run()
+    assert states(bench, jobs) == ["succeeded"] * SLOTS
 
 
 def test_an_outcome_that_is_not_stored_yet_keeps_more_bulk_work_out(bench, behind):
