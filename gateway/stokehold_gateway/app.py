@@ -21,7 +21,7 @@ from stokehold_gateway.apis import audio, triton
 from stokehold_gateway.auth import Keys
 from stokehold_gateway.batches import batch_routes, file_routes
 from stokehold_gateway.batches.processor import run_batches
-from stokehold_gateway.batches.service import service_of
+from stokehold_gateway.batches.service import BatchService
 from stokehold_gateway.http.errors import EXPECTED_ERRORS
 from stokehold_gateway.http.replies import Endpoint, JsonResponse, error_response
 from stokehold_gateway.routes import client, inference, jobs, overview
@@ -44,8 +44,8 @@ def create_app(fleet: Fleet, redis_url: str, data_dir: Path) -> FastAPI:
     )
     app.state.keys = Keys(fleet.gateway)
     app.state.live = None  # the server sets it for a fleet that has a file
-    app.state.gateway = Gateway(fleet, redis_url, data_dir)
-    service_of(app.state.gateway)  # a storage URL that cannot be used stops the start
+    app.state.gateway = gateway = Gateway(fleet, redis_url, data_dir)
+    app.state.batches = BatchService(gateway.store.redis, fleet.files, data_dir)
     for kind in (*EXPECTED_ERRORS, Exception):
         app.add_exception_handler(kind, error_response)
     for routes in _ROUTES:
@@ -88,7 +88,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     gateway: Gateway = app.state.gateway
     with suppress(Unavailable):  # so that the first request finds the models; upkeep reports an outage
         await upkeep.register(gateway.store, gateway.fleet)
-    batches = service_of(gateway)
+    batches: BatchService = app.state.batches
     loops: list[Callable[[], Awaitable[None]]] = [
         lambda: upkeep.keep_up(gateway.store, lambda: gateway.fleet),
         lambda: run_batches(gateway.session, batches),

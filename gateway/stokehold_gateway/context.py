@@ -14,6 +14,7 @@ from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store.records import JobRecord
 from stokehold_core.store.store import unknown_job
 from stokehold_gateway.auth import Caller
+from stokehold_gateway.batches.service import BatchService
 from stokehold_gateway.http.errors import HttpError
 from stokehold_gateway.state import Gateway
 
@@ -23,15 +24,17 @@ _MAX_TRACESTATE = 512
 
 class Context:
     def __init__(self, request: Request) -> None:
-        self.request = request
-        self.gateway: Gateway = request.app.state.gateway
-        self.caller: Caller = request.app.state.keys.identify(request)
+        self.request, state = request, request.app.state
+        self.gateway: Gateway = state.gateway
+        self.batches: BatchService = state.batches
+        self.caller: Caller = state.keys.identify(request)
+        self.tenant = self.caller.tenant
         self.session, self.store = self.gateway.session, self.gateway.store
 
     async def spend(self) -> None:
         """Count a request that submits work against its tenant's rate, or refuse it."""
         limit = self.caller.limits.requests_per_minute
-        if limit and (wait := await self.gateway.spend((self.caller.tenant, limit))):
+        if limit and (wait := await self.gateway.spend((self.tenant, limit))):
             message = f"this tenant has reached its limit of {limit} requests a minute"
             raise HttpError(429, message, "rate_limit_exceeded", {"Retry-After": str(math.ceil(wait))})
 
@@ -39,7 +42,7 @@ class Context:
         """Those given, and those that the key and the headers decide."""
         given.setdefault("idempotency_key", self.request.headers.get("idempotency-key"))
         trace = _trace_in(given.pop("trace", self.request.headers))
-        return self.gateway.job_options(self.caller.tenant, trace=trace, **given)
+        return self.gateway.job_options(self.tenant, trace=trace, **given)
 
     async def own_job(self, job_id: str) -> JobRecord:
         """Another tenant's job looks like no job."""
@@ -51,13 +54,13 @@ class Context:
     def own_jobs(self, filter: JobFilter) -> JobFilter:
         if self.caller.operator:
             return filter
-        if filter.tenant not in (None, self.caller.tenant):
+        if filter.tenant not in (None, self.tenant):
             raise HttpError(403, "another tenant's jobs need an operator's key", "operator_only")
-        return filter.model_copy(update={"tenant": self.caller.tenant})
+        return filter.model_copy(update={"tenant": self.tenant})
 
     def own_name(self, given: str) -> str:
         """What Redis knows the caller's watcher or run as. No other tenant's name comes to the same."""
-        named = orjson.dumps([self.caller.tenant, self.caller.operator, given])
+        named = orjson.dumps([self.tenant, self.caller.operator, given])
         return hashlib.blake2b(named, digest_size=12).hexdigest()
 
     def refuse_other_sites(self) -> None:

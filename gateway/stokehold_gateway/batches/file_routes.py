@@ -12,10 +12,9 @@ from fastapi.responses import StreamingResponse
 
 from stokehold_core.jobs.errors import InvalidRequest, Unavailable
 from stokehold_core.jobs.validation import validated
-from stokehold_gateway.auth import CallerDep
 from stokehold_gateway.batches.objects import DeletedFile, FileObject, NewFile, Page
 from stokehold_gateway.batches.records import StoredFile, new_id
-from stokehold_gateway.batches.service import BatchService, ServiceDep
+from stokehold_gateway.batches.service import BatchService
 from stokehold_gateway.batches.storage import chunks
 from stokehold_gateway.batches.upload import FORM_BYTES, OutOfRoom, Upload, boundary_of
 from stokehold_gateway.context import ContextDep
@@ -46,19 +45,18 @@ class Download(StreamingResponse):
 
 
 @router.post("", openapi_extra=_UPLOAD)
-async def create_file(
-    request: Request, caller: CallerDep, context: ContextDep, service: ServiceDep
-) -> FileObject:
+async def create_file(context: ContextDep) -> FileObject:
     """Upload a batch's input: JSON Lines, one request on each."""
+    request, service = context.request, context.batches
     await context.spend()
     boundary, largest = boundary_of(request.headers.get("content-type")), service.settings.max_file_bytes
     id, wanted = new_id("file-"), min(largest, int(request.headers.get("content-length", largest)))
-    room = await service.records.reserve_upload(id, caller.tenant, wanted)
+    room = await service.records.reserve_upload(id, context.tenant, wanted)
     if isinstance(room, str):
         raise service.refusal(room)
     renewing = asyncio.create_task(_keep_reserved(service, id))
     try:
-        file = _stored_file(await _receive(request, boundary, service, id, room), id, caller.tenant, service)
+        file = _stored_file(await _receive(request, boundary, service, id, room), id, context.tenant, service)
         if not await service.records.publish(file):
             raise Unavailable("this upload's record in Redis lapsed or was lost: send it again")
     except Exception:
@@ -121,8 +119,7 @@ def _stored_file(upload: Upload, id: str, tenant: str, service: BatchService) ->
 
 @router.get("")
 async def list_files(
-    caller: CallerDep,
-    service: ServiceDep,
+    context: ContextDep,
     after: str = "",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
@@ -130,8 +127,8 @@ async def list_files(
 ) -> Page[FileObject]:
     files: list[FileObject] = []
     while len(files) <= limit:
-        found = await service.records.page(
-            StoredFile, caller.tenant, after, _READ_AT_ONCE, desc=order == "desc"
+        found = await context.batches.records.page(
+            StoredFile, context.tenant, after, _READ_AT_ONCE, desc=order == "desc"
         )
         if not found:
             break
@@ -141,15 +138,15 @@ async def list_files(
 
 
 @router.get("/{file_id}")
-async def retrieve_file(file_id: str, caller: CallerDep, service: ServiceDep) -> FileObject:
-    return FileObject.of(await service.get(StoredFile, caller, file_id))
+async def retrieve_file(file_id: str, context: ContextDep) -> FileObject:
+    return FileObject.of(await context.batches.get(StoredFile, context.tenant, file_id))
 
 
 @router.get("/{file_id}/content", response_class=Download)
-async def file_content(file_id: str, caller: CallerDep, service: ServiceDep) -> Download:
-    file = await service.get(StoredFile, caller, file_id)
+async def file_content(file_id: str, context: ContextDep) -> Download:
+    file = await context.batches.get(StoredFile, context.tenant, file_id)
     with _storage_errors():
-        source = await asyncio.to_thread(service.storage.place(file.id).open)
+        source = await asyncio.to_thread(context.batches.storage.place(file.id).open)
     headers = {
         "Content-Length": str(file.bytes),
         "Content-Disposition": f'attachment; filename="{file.id}.jsonl"',
@@ -159,10 +156,10 @@ async def file_content(file_id: str, caller: CallerDep, service: ServiceDep) -> 
 
 
 @router.delete("/{file_id}")
-async def delete_file(file_id: str, caller: CallerDep, service: ServiceDep) -> DeletedFile:
+async def delete_file(file_id: str, context: ContextDep) -> DeletedFile:
     """A batch that has started on it goes on."""
-    file = await service.get(StoredFile, caller, file_id)
-    await service.delete(file.id)
+    file = await context.batches.get(StoredFile, context.tenant, file_id)
+    await context.batches.delete(file.id)
     return DeletedFile(id=file.id)
 
 

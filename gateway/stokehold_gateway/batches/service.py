@@ -4,18 +4,17 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from functools import cache
-from typing import Annotated, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
-from fastapi import Depends
+from redis.asyncio import Redis
 
 from stokehold_core.jobs.errors import InvalidRequest, Unavailable
-from stokehold_gateway.auth import Caller
+from stokehold_core.settings.files import FileSettings
 from stokehold_gateway.batches.objects import ExpiresAfter
 from stokehold_gateway.batches.records import BatchRecords, Limit, Owned, StoredBatch, StoredFile
 from stokehold_gateway.batches.storage import Storage
 from stokehold_gateway.http.errors import HttpError
-from stokehold_gateway.state import Gateway, GatewayDep
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +25,14 @@ _ORPHAN_SWEEP_SECONDS = 3600
 
 
 class BatchService:
-    def __init__(self, gateway: Gateway) -> None:
-        self.settings = gateway.fleet.files
-        self.records = BatchRecords(gateway.store.redis, self.settings)
-        self.storage = Storage(self.settings.url or str(gateway.data_dir / "files"))
+    def __init__(self, redis: Redis, settings: FileSettings, data_dir: Path) -> None:
+        self.settings, self.records = settings, BatchRecords(redis, settings)
+        self.storage = Storage(settings.url or str(data_dir / "files"))
         self.wake_runner = asyncio.Event()  # wakes this gateway's runner; the others look every second
 
-    async def get(self, kind: type[R], caller: Caller, id: str) -> R:
+    async def get(self, kind: type[R], tenant: str, id: str) -> R:
         """Another tenant's is reported exactly as one that does not exist."""
-        found = await self.records.find(kind, caller.tenant, id)
+        found = await self.records.find(kind, tenant, id)
         if found is None:
             raise not_found(kind, id)
         return found
@@ -98,15 +96,3 @@ class BatchService:
 def not_found(kind: type[Owned], id: str) -> HttpError:
     noun = "file" if kind is StoredFile else "batch"
     return HttpError(404, f"no {noun} {id!r:.100}: it never existed, or is gone", f"{noun}_not_found")
-
-
-@cache
-def service_of(gateway: Gateway) -> BatchService:
-    return BatchService(gateway)
-
-
-async def _service(gateway: GatewayDep) -> BatchService:
-    return service_of(gateway)
-
-
-ServiceDep = Annotated[BatchService, Depends(_service)]

@@ -8,7 +8,6 @@ from stokehold.waiting import why_held
 from stokehold_core.jobs.listing import Name
 from stokehold_core.jobs.status import Histogram, ModelStatus, TenantUsage, UnownedQueue
 from stokehold_core.store.runs import RowCount, RunProgress, credible_rows_left
-from stokehold_gateway.batches.service import service_of
 from stokehold_gateway.context import Context
 
 _FEW = Field(max_length=1000)  # models named in one call
@@ -35,7 +34,7 @@ _BLANKS = {
 async def models(context: Context, /) -> dict[str, Any]:
     """The webhooks that are allowed name other tenants' servers, so they are left out."""
     registered = [model.model_copy(update={"allow_webhooks": []}) for model in await context.store.models()]
-    return {"tenant": context.caller.tenant, "models": registered}
+    return {"tenant": context.tenant, "models": registered}
 
 
 async def survey(context: Context, /, names: Annotated[list[Name], _FEW]) -> list[Any]:
@@ -55,7 +54,7 @@ async def report_run(
     id, rows_left = context.own_name(run.id), {model: rows_left[model] for model in known & rows_left.keys()}
     if not context.caller.operator:
         rows_left = await credible_rows_left(context.store, id, rows_left)
-    own = {"id": id, "tenant": context.caller.tenant, "rows_left": rows_left, "is_batch": False}
+    own = {"id": id, "tenant": context.tenant, "rows_left": rows_left, "is_batch": False}
     return await context.session.report_run(run.model_copy(update=own))
 
 
@@ -89,4 +88,4 @@ async def obstacle(context: Context, /, name: Name) -> str | None:
 
 async def cancel_batch(context: Context, /, id: Name) -> str:
     """Any tenant's, which /v1/batches does not allow."""
-    return (await service_of(context.gateway).cancel(id)).status
+    return (await context.batches.cancel(id)).status

@@ -83,7 +83,7 @@ async def usage(context: ContextDep, days: Annotated[int, Query(ge=1, le=USAGE_D
     rows = [
         DailyUsage(day=day, **used.model_dump())
         for day in last_days(days)
-        for used in await context.store.usage_on(day, tenant=context.caller.tenant)
+        for used in await context.store.usage_on(day, tenant=context.tenant)
     ]
     return UsageList(data=rows)
 
