@@ -6,7 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stokehold_cli.commands import apply, doctor, jobs, queue, run, serving, status, webhooks
+from stokehold_cli.commands import apply, jobs, queue, run, serving, setup, status
+from stokehold_cli.options import flattened
 from stokehold_cli.terminal import note
 from stokehold_core.extras import hint_for
 from stokehold_core.jobs.errors import (
@@ -30,14 +31,14 @@ _EXIT_CODES = {
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Serve": [serving.up, apply.apply, serving.worker, serving.gateway, serving.flower, doctor.doctor],
+    "Serve": [serving.up, apply.apply, serving.worker, serving.gateway, serving.flower, setup.doctor],
     "Submit": [jobs.generate, jobs.embed, jobs.pool, run.run],
     "Status": [status.status, queue.jobs, status.job, status.failed],
-    "Control": [queue.cancel, queue.pause, queue.resume, queue.drain, status.remove, webhooks.webhook_secret],
+    "Control": [queue.cancel, queue.pause, queue.resume, queue.drain, status.remove, setup.webhook_secret],
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
+        app.command(rich_help_panel=_panel)(flattened(_command))
 
 
 def _print_version(asked: bool) -> None:
