@@ -33,6 +33,14 @@ def fake_encoder(dimensions: int) -> dict[str, Any]:
 def watched_run(redis_url: str, source: Path, output: Path, rows: int, *options: str) -> Cost:
     command = [sys.executable, "-m", "stokehold_cli", "run", source, "-o", output, "--json", "--keep", "id"]
     command += ["--model", "m", "--task", "embed", "--redis-url", redis_url, *options]
+    summary, cost = watched(command)
+    assert summary["ok"] == rows
+    assert sum(pq.read_metadata(part).num_rows for part in output.glob("*.parquet")) == rows
+    return cost
+
+
+def watched(command: list[Any]) -> tuple[dict[str, Any], Cost]:
+    """Gives the summary that the command prints."""
     started, runner = time.monotonic(), psutil.Popen(command, stdout=subprocess.PIPE)
     peak = cpu_seconds = 0
     while runner.poll() is None:
@@ -41,6 +49,4 @@ def watched_run(redis_url: str, source: Path, output: Path, rows: int, *options:
             cpu_seconds = times.user + times.system
         time.sleep(0.05)
     seconds = time.monotonic() - started
-    assert json.load(runner.stdout)["ok"] == rows
-    assert sum(pq.read_metadata(part).num_rows for part in output.glob("*.parquet")) == rows
-    return Cost(seconds, cpu_seconds, peak / 1e6)
+    return json.load(runner.stdout), Cost(seconds, cpu_seconds, peak / 1e6)
