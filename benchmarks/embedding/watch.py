@@ -17,7 +17,7 @@ from stokehold_core.jobs.results import Result
 _STAGES = {
     "tokenizing/text.py": "tokenisers",
     "EngineCore": "engine",
-    "multiprocessing.forkserver": "engine",  # a forked process keeps its server's command line
+    "multiprocessing.spawn": "engine",
     "redis-server": "redis",
     "valkey-server": "redis",
     "stokehold_worker.supervisor.child": "worker",

@@ -103,5 +103,10 @@ def test_on_a_cpu_models_take_turns_only_if_memory_is_short(start):
     assert start([], Host(8, 48 * GIB), **models)["a"][0].model.share
 
 
+def test_on_a_cpu_only_a_short_job_imports_early(start):
+    assert start([], m=(MINILM, {"prompt_tokens": 50_000}))["m"][0].model.env["STOKEHOLD_EARLY_IMPORT"] == "1"
+    assert not start([], m=(MINILM, HUGE))["m"][0].model.env
+
+
 def test_a_little_more_work_changes_no_setting(start):
     assert start(cards(), m=(SMOL, SHORT)) == start(cards(), m=(SMOL, SHORT | {"answer_tokens": 5000}))

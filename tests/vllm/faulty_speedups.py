@@ -1,11 +1,11 @@
-"""A vLLM worker extension with which the early fork dies, and the packed path breaks the device."""
+"""A vLLM worker extension with which the early process dies, and the packed path breaks the device."""
 
 import os
 import sys
 
 from stokehold_worker.engine.vllm.packed.extension import PackedExtension
 
-if "stokehold_worker.engine.vllm.fork_server" in sys.modules:
+if "stokehold_worker.engine.vllm.early_import" in sys.modules:
     os._exit(1)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.vllm.source import locate
-from tests.vllm import saved_models
+from tests.vllm import forked_engines, saved_models
 from tests.vllm.conftest import MINI, RANK
 from tests.vllm.in_process import (
     assert_same_scores,
@@ -41,9 +41,10 @@ def engines_are_forked():
     """Each engine's process then starts with vLLM imported, which is most of a small model's start."""
     from vllm.v1.engine import utils
 
+    forkserver.set_forkserver_preload(["vllm.v1.engine.core"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STOKEHOLD_EARLY_IMPORT", "1")
-        patch.setattr(utils, "get_mp_context", utils.get_mp_context)  # a start replaces it
+        patch.setenv("STOKEHOLD_EARLY_IMPORT", "0")
+        patch.setattr(utils, "get_mp_context", forked_engines.Context)
         yield
     forkserver._forkserver._stop()
 

@@ -73,19 +73,12 @@ def ask(client, model, lora=None):
     return tuple(client.generate(model, PROMPT, params, lora=lora).result(PATIENCE).choices[0].token_ids)
 
 
-def fork_server_of(worker):
-    [server] = [child for child in worker.children() if "forkserver" in " ".join(child.cmdline())]
-    return server
-
-
-def test_a_cpu_build_on_a_machine_with_a_gpu_does_not_fork_its_engine(
-    supervise, client, tmp_path, monkeypatch
-):
+def test_a_cpu_build_on_a_machine_with_a_gpu_spawns_its_engine_anew(supervise, client, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a")
     expected = answer_of(write_model(tmp_path / "chat", 0))
     supervisor = supervise(chat=table(tmp_path / "chat", gpus=[0]))
     assert ask(client, "chat") == expected
-    assert not fork_server_of(worker_process(supervisor, "chat")).children()
+    assert "imported vLLM early" not in supervisor.log()
 
 
 def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervise, client, tmp_path):
@@ -99,8 +92,7 @@ def test_apply_under_load_leaves_every_job_with_the_right_models_answer(supervis
     tuned["env"] = {"STOKEHOLD_EARLY_IMPORT": "1", "TORCHDYNAMO_DISABLE": "1"}
     supervisor = supervise(tuned=tuned, gone=table(tmp_path / "gone"))
     tuned_process = worker_process(supervisor, "tuned")
-    assert fork_server_of(tuned_process).children()
-    assert "found in sys.modules" not in supervisor.log()
+    assert supervisor.log().count("imported vLLM early") == 1
 
     answers = {("tuned", None): [], ("tuned", "style"): [], ("gone", None): [], ("new", None): []}
     over = threading.Event()

@@ -11,8 +11,19 @@ Frame = list[str]  # a module and a function
 Samples = list[tuple[float, float, list[Frame]]]  # each with its start and length
 
 _SHOWN = ("stokehold", "vllm", "sentence_transformers", "__main__", "__mp_main__")
-_IDLE = {"wait", "select", "_worker", "run_forever", "run", "_send_heartbeats", "_listen", "get", "poll"}
-_DEEPEST_IMPORT = 3
+_IDLE = {
+    "wait",
+    "select",
+    "_worker",
+    "run",
+    "_send_heartbeats",
+    "readinto",
+    "get",
+    "poll",
+    "blocking",
+    "main",
+}
+_DEEPEST_IMPORT = 2
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -45,9 +56,9 @@ def _telling(stack: list[Frame]) -> list[Frame]:
             frames.append(["import", module])
             if (imports := imports + 1) == _DEEPEST_IMPORT:
                 break
-        elif module.startswith(_SHOWN) and not imports:
+        elif module.startswith(_SHOWN) and not imports and not function.endswith("wrapper"):
             frames.append([module.rpartition(".")[2], function])
-    return frames
+    return frames if imports else [*frames, ["in", ".".join(stack[-1])]]
 
 
 def _tree(samples: Samples, least_seconds: float, depth: int, indent: int = 0) -> Iterator[str]:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 
-_SECONDS = 0.05
+_SECONDS = 0.03
 
 
 def _frames(frame):

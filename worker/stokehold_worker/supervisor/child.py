@@ -13,13 +13,12 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
 from stokehold_core.jobs.status import EngineInfo
 from stokehold_core.logs import configure_logging
-from stokehold_worker.celery.app import Worker
 from stokehold_worker.engine import start_engine
 from stokehold_worker.engine.interface import Engine, StartFailure
 from stokehold_worker.engine.speedups import speedups
@@ -30,6 +29,9 @@ from stokehold_worker.supervisor.protocol import (
     Assignment,
     Report,
 )
+
+if TYPE_CHECKING:
+    from stokehold_worker.celery.app import Worker
 
 T = TypeVar("T")
 
@@ -67,6 +69,8 @@ class Child:
             )
             return 1
         configure_logging(worker=assignment.name)  # vLLM's imports change the root logger
+        from stokehold_worker.celery.app import Worker  # here, since the engine's process imports this module
+
         worker = Worker(
             assignment.name,
             assignment.redis_url,
@@ -90,14 +94,14 @@ class Child:
             self._on_loop(engine.close(), CLOSE_SECONDS)
         return 0
 
-    def _listen(self, worker: Worker, engine: Engine) -> None:
+    def _listen(self, worker: "Worker", engine: Engine) -> None:
         for command in map(str.strip, self._lines):
             if command == SEND_METRICS:
                 _in_thread(self._send_metrics)
             else:
                 _in_thread(self._carry_out, command, worker, engine)
 
-    def _carry_out(self, line: str, worker: Worker, engine: Engine) -> None:
+    def _carry_out(self, line: str, worker: "Worker", engine: Engine) -> None:
         command, _, argument = line.partition(":")
         try:
             match command:
@@ -135,7 +139,7 @@ class Child:
 
         self._send_report(metrics=prometheus_client.generate_latest().decode())
 
-    def _announce_connection(self, worker: Worker) -> None:
+    def _announce_connection(self, worker: "Worker") -> None:
         while not math.isfinite(worker.last_cycle):
             time.sleep(0.02)
         self._send_report(connected=True)

@@ -16,6 +16,7 @@ from stokehold_worker.supervisor.model_size import ModelSize, estimate
 # An H100's pace, from docs/benchmarks.md: seconds for each token, and for each token and parameter.
 _PROMPT_PACE, _ANSWER_PACE = (1 / 7e6, 1 / 2e14), (1 / 8e4, 1 / 1.1e14)
 _H100_BYTES = 80 * 2**30  # a card with less memory is taken to be that much slower
+_CPU_SLOWNESS = 500
 _PROMPT_SLOWDOWN, _ANSWER_SLOWDOWN = 0.5, 2  # the time that an eager engine adds, as a share
 
 _COMPILE_SECONDS = 15  # compiling and graphs take about 40 s the first time, and 10 s later
@@ -53,10 +54,8 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
             changes[work.model.name] |= {"share": _SHARE} if len(group) > 1 else {}
             changes[work.model.name] |= {"gpus": own} if own and _may_spread(group) else {}
     for work in works:
-        if gpus and work.model.gpus != []:
-            changes[work.model.name] |= _speed_ups(
-                work, changes[work.model.name].get("gpus", work.model.gpus)
-            )
+        own_gpus = changes[work.model.name].get("gpus", work.model.gpus)
+        changes[work.model.name] |= _speed_ups(work, own_gpus if gpus else [])
     return [model.model_copy(update=changes.get(model.name)) for model in models]
 
 
@@ -64,6 +63,8 @@ def _estimate(model: ModelSettings, workload: Workload, gpus: Sequence[Gpu]) -> 
     if model.backend == "fake" or not (size := estimate(model)):
         return _Work(model, None)
     slowness = max([1, *(_H100_BYTES / gpu.memory for gpu in gpus if gpu.memory)])
+    if not gpus or model.gpus == []:
+        slowness = _CPU_SLOWNESS
     prompts, answers = (
         slowness * tokens * (each + size.parameters * each_parameter)
         for tokens, (each, each_parameter) in [
@@ -109,10 +110,12 @@ def _speed_ups(work: _Work, gpus: list[int | str] | str | None) -> dict[str, Any
     model = work.model
     changes: dict[str, Any] = {}
     places = max(1, len(gpus) // gpus_per_replica(model)) if isinstance(gpus, list) else 1
-    if _leaves_replicas_open(model):
+    if gpus != [] and _leaves_replicas_open(model):
         changes["replicas"] = places if work.is_known and work.seconds < _REPLICA_SECONDS * places else "auto"
     is_short = work.is_known and work.eager_loss < _COMPILE_SECONDS * places
     if is_short and model.backend == "vllm" and _OWN_SPEED_SETTINGS.isdisjoint(model.engine):
         changes["engine"] = model.engine | {"enforce_eager": True}
         changes["fast_decode"] = model.fast_decode and "fast_decode" in model.model_fields_set
+        if gpus == []:  # a longer run gains more from the allocator that only a later process can preload
+            changes["env"] = {"STOKEHOLD_EARLY_IMPORT": "1", "TORCHDYNAMO_DISABLE": "1"} | model.env
     return changes

@@ -72,8 +72,10 @@ class VllmEngine:
         return engine
 
     async def _load(self, source: Source, pipeline: Pipeline) -> None:
-        if imports_early := early_import.is_wanted(self._model):
-            early_import.begin()
+        hand_to_vllm = None
+        if early_import.is_wanted(self._model):
+            waiting = early_import.waiting_process(self._model, pipeline.architecture)
+            hand_to_vllm = self._resources.enter_context(waiting)
         with environment.log_levels_kept():
             from stokehold_worker.engine.vllm.versions import check_release
 
@@ -84,8 +86,8 @@ class VllmEngine:
             from stokehold_worker.engine.vllm.serving import GENERATING_TASKS, serve
             from stokehold_worker.engine.vllm.token_tasks import run_token_task
 
-            if imports_early:
-                early_import.hand_to_vllm()
+            if hand_to_vllm:
+                hand_to_vllm()
         with environment.log_levels_kept():  # apart from the imports, so that what the start logs is shown
             serving = await self._resources.enter_async_context(serve(self._model, source, pipeline))
         self._llm, self._tokens = serving.llm, serving.tokens

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -12,6 +13,7 @@ from typing import Any
 from starlette.datastructures import State
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
@@ -64,6 +66,9 @@ class Serving:
 async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> AsyncIterator[Serving]:
     if current_platform.is_cpu():
         environment.on_cpu()
+    # At an architecture's first start, vLLM would import itself once more to read the model's class. That
+    # keeps CUDA out of a process that forks, and this one only spawns.
+    registry._run_in_subprocess = operator.call
     table = _defaults(model, source) | model.engine | {"model": model.model}
     if "://" in model.model:
         pipeline = _pipeline_in_bucket(model, table)
