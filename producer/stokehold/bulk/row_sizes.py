@@ -38,7 +38,7 @@ def _value_bytes(array: pa.Array) -> Any:
         return sum(map(_value_bytes, array.flatten()), sizes)
     if isinstance(array, pa.ListArray | pa.LargeListArray):
         offsets = array.offsets.to_numpy()
-        if pa.types.is_primitive(array.type.value_type):  # vectors, without a size for each number
+        if pa.types.is_primitive(array.values.type):  # vectors, without a size for each number
             return sizes + _VALUE_BYTES * np.diff(offsets).astype(np.int64)
         ends = np.cumsum(np.append(0, _value_bytes(array.values[offsets[0] : offsets[-1]])))
         return sizes + np.diff(ends[offsets - offsets[0]])

@@ -23,7 +23,7 @@ _LOCAL_DATES = (14, 22)  # the ids of the formats that each reader's own setting
 _MISTAKEN = re.compile(r'\[\$-[^\]]*\]|("[^"]*"|\\.|\[[^\]]*\])|(?<=[dmyhDMYH])(\.)')
 _GENERAL = "General"
 _NAME_LENGTH = 1000  # characters of a cell that may be a column's name
-_MARGIN = 256  # columns to the right of a header in which stray cells are looked for
+_MARGIN = 1000  # columns to the right of a header in which stray cells are looked for
 
 Merge = tuple[tuple[int, int], tuple[int, int]]  # the row and column of its first cell, and of its last
 Sheet = tuple[str, int, int, list[int]]  # its name, its header's index and width, and the wanted columns
@@ -67,9 +67,12 @@ class _Workbook:
         return rows, stream.merged_cell_ranges
 
     def plain_rows(self, name: str, width: int) -> Iterable[list[Any]]:
-        """Only the values, which is quicker. Where rows can be streamed, they end at this width."""
+        """Only the values, which is quicker. Where rows can be streamed, they are cut at this width."""
         try:
-            return self.book.stream_sheet_by_name(name, max_col=width - 1)
+            is_wider = (
+                len(next(self.book.stream_sheet_by_name(name), ())) > width
+            )  # all rows are padded alike
+            return self.book.stream_sheet_by_name(name, max_col=width - 1 if is_wider else None)
         except calamine.StreamingNotSupported:
             return self.book.get_sheet_by_name(name).to_python(skip_empty_area=False)
 

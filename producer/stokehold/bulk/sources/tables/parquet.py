@@ -1,6 +1,7 @@
 """Parquet, in batches that are sized by what they decode to. The file's own sizes are of encoded values."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,8 @@ from stokehold.bulk.sources.reader import Reader
 _READ_BYTES = 2**26  # what one read may decode to, if every value in it is as long as can be
 _PAGE_BYTES = 2**20  # the usual size of a page, all of which one value may fill
 _NUMBER_BYTES = 8
+# Without the first two, Arrow holds a whole row group, which may be the whole file.
+_STREAMING = {"pre_buffer": False, "buffer_size": 2**20, "page_checksum_verification": True}
 
 
 class ParquetReader(Reader):
@@ -25,12 +28,15 @@ class ParquetReader(Reader):
     def read(self, columns: list[str]) -> Iterator[Cells]:
         present = spellings_of(columns, self.columns)
         with self.file.open() as stored:
-            # Without these settings Arrow holds a whole row group, which may be the whole file.
-            file = pq.ParquetFile(
-                stored, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
-            )
+            closed = pq.ParquetFile(stored, **_STREAMING)
+        with self.file.open() as stored:
+            file = pq.ParquetFile(stored, metadata=closed.metadata, **_STREAMING)
             leaves = [index for index, path in enumerate(file.reader.column_paths) if path[0] in present]
             for number in range(file.num_row_groups):
+                # A column's damaged metadata aborts the process if Python asks for it, but raises if Arrow's
+                # own reader does. The file is closed, so that reader gets no further.
+                with suppress(ValueError):
+                    next(closed.iter_batches(1, [number], present, use_threads=False), None)
                 count = self._rows_per_read(file.metadata.row_group(number), leaves)
                 reads = file.iter_batches(count, [number], present, use_threads=False)
                 # Most reads turn out far smaller than they might have been.
