@@ -81,7 +81,7 @@ class Remote:
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:
     """The command as Typer must have it, with each dataclass's fields in its place."""
-    groups, flat = {}, []
+    groups, flat = {}, list[inspect.Parameter]()
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(group := parameter.annotation, type) and is_dataclass(group):
             groups[name] = group

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import orjson
 from fastapi import Depends, Request
 
+from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store.records import JobRecord
@@ -29,7 +30,8 @@ class Context:
         self.batches: BatchService = state.batches
         self.caller: Caller = state.keys.identify(request)
         self.tenant = self.caller.tenant
-        self.session, self.store = self.gateway.session, self.gateway.store
+        self.session: RedisSession = self.gateway.session
+        self.store = self.session.store
 
     async def spend(self) -> None:
         """Count a request that submits work against its tenant's rate, or refuse it."""

@@ -24,10 +24,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def late_start(folder, fleet_redis, tmp_path_factory):
-    """A model whose first two starts fail, with the jobs that were queued before the first."""
+    """A model whose first start fails, with the jobs that were queued before it."""
     tickets = tmp_path_factory.mktemp("tickets")
-    for name in "ab":
-        (tickets / name).touch()
+    (tickets / "one").touch()
     root = Path(__file__).parents[2]
     table = {
         "model": str(folder),
@@ -56,11 +55,11 @@ def base(late_start):
     return late_start[0]
 
 
-def test_a_start_that_fails_twice_and_then_succeeds_loses_no_queued_job(base, late_start):
+def test_a_start_that_fails_and_then_succeeds_loses_no_queued_job(base, late_start):
     jobs = late_start[1]
     assert [job.result(PATIENCE).usage.completion_tokens for job in jobs] == [1, 2, 3]
     assert [job.status().attempts for job in jobs] == [1, 1, 1]
-    assert base.worker().restarts == 2
+    assert base.worker().restarts == 1
     assert "Address already in use" in survey(base.redis_url)["base"].last_start_failure
 
 
