@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +22,13 @@ import pyarrow.parquet as pq
 from benchmarks.bulk.update import write_input
 from benchmarks.bulk.watched_run import fake_encoder, watched_run
 from benchmarks.support.common import Report, running_fleet
-from stokehold.bulk.options import RunOptions
+from stokehold.bulk.batch import IDENTITY
 from stokehold.bulk.places import Place
-from stokehold.bulk.plain_rows import PlainRows
-from stokehold.bulk.plan.sorting import DiskSort
-from stokehold.bulk.work import IDENTITY, Rows, row_hashes
-from stokehold.bulk.write.parquet_sink import ParquetSink
-from stokehold_core.services.upkeep import registrations
-from stokehold_core.settings.fleet import Fleet
+from stokehold.bulk.sending.rows import Rows, Target
+from stokehold.bulk.sending.sorting import DiskSort
+from stokehold.bulk.sinks.output import Mode, Output
+from stokehold.bulk.sinks.parquet import ParquetSink
+from stokehold.bulk.steps.answers import hashes_of
 
 ROWS, BYTES = 4096, 2**22  # at a time, as a reader gives them
 LONG_ROWS, LONG_BYTES = 45_000, 2**17
@@ -47,13 +47,16 @@ def documents(rows: int, *, equal: bool, edited: bool) -> Iterator[pa.Table]:
 def make_up_answers(output: Path, tables: Iterator[pa.Table]) -> None:
     """In place of the one row that a real run has written, and like it."""
     real = pq.read_table(output)
-    sink = ParquetSink(Place.at(output), Place.at(output), real.schema)
+    place = Place.at(output)
+    sink = ParquetSink(place, place, real.schema, Output(place, Mode()).earlier())
     sink.clear()
     for table in tables:
         contents = [b'"%b"\n' % text for text in table["text"].cast(pa.binary()).to_pylist()]
-        own = {"id": table["id"], "row": pc.add(table["id"], 1), "_row_hash": row_hashes(contents)}
+        own = {"id": table["id"], "row": pc.add(table["id"], 1), "_row_hash": hashes_of(contents)}
         like = real.take(np.zeros(len(table), int))
         sink.write(pa.table({name: own.get(name, like[name]) for name in real.schema.names}, real.schema))
+        if sink.is_full:
+            sink.commit()
     sink.finish(is_whole=True)
 
 
@@ -70,20 +73,21 @@ def update(rows: int, *, equal: bool) -> tuple[float, float]:
 
 def sort(rows: int, size: int) -> tuple[float, float]:
     """Prompts of `size` bytes, in groups of four that share all but their ends, and lie far apart."""
-    [model] = registrations(Fleet(models={"m": fake_encoder(DIMENSIONS)}))
-    layout = PlainRows(RunOptions(model="m", task="generate"), model, [], typed=True)
+    work = SimpleNamespace(
+        pack=lambda rows: list(map(str.encode, rows.inputs)), unpack=lambda text: (text.decode(), None)
+    )
     groups, step, identity = rows // 4, min(ROWS, BYTES // size), pa.schema(IDENTITY)
     with tempfile.TemporaryDirectory() as folder:
-        sorting = DiskSort(Path(folder), layout, identity)
+        sorting = DiskSort(Path(folder), work)
         for start in range(0, rows, step):
             numbers = range(start, min(rows, start + step))
             prompts = [f"{number % groups:<{size}}{number}" for number in numbers]
             carried = pa.table([["in"] * len(numbers), numbers], schema=identity)
-            sorting.add(Rows(layout.target, carried, prompts, np.full(len(numbers), size)))
+            sorting.add(Rows(Target("m", "generate"), carried, prompts, np.full(len(numbers), size)))
         sorting.sort()
         count = changes = last = 0
         for piece in sorting.read():
-            group = piece.carried["row"].to_numpy() % groups
+            group = piece.table["row"].to_numpy() % groups
             count, changes = count + len(piece), changes + np.count_nonzero(np.diff(group, prepend=last))
             last = group[-1]
     assert count == rows and changes < 1.05 * groups  # a few groups have the same short key

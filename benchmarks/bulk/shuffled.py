@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from benchmarks.support.common import Report, running_fleet
 from benchmarks.support.remote import Remote
 from stokehold import Client
-from stokehold.bulk.dispatch import Dispatcher
+from stokehold.bulk.sending.dispatch import Dispatcher
 from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import RowsResult, Usage
 

@@ -131,11 +131,13 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
         """Cancel the queued and running jobs that `jobs` lists for this filter. A dry run only counts."""
         return blocking(self._client.cancel_jobs, dry_run=dry_run, **filter)
 
-    def run(self, input: Any, output: _Path, *, on_progress: OnProgress = None, **options: Any) -> RunSummary:
+    def run(
+        self, input: Any, output: _Path | None = None, *, on_progress: OnProgress = None, **options: Any
+    ) -> RunSummary:
         """Put every row of `input` through the fleet, as `stokehold run` does. The same call again resumes.
 
         `input` is a file, folder, glob or URL, Arrow data, or any iterable. `output` is a folder for Parquet,
-        or a file ending in .jsonl. The options begin with `model` and `task`; docs/bulk.md lists them all.
+        or a file ending in .jsonl. The options begin with `model`, or `steps`; docs/bulk.md lists them all.
         Other keywords are parameters, as for a single job. If no running stack has the model, the client
         starts it from its id or folder, or from the file `fleet`, and keeps it loaded until `close`.
         """
@@ -197,34 +199,21 @@ class AsyncClient(
         return await self._link.session().cancel_jobs(validated(JobFilter, filter), dry_run)
 
     async def run(
-        self, input: Any, output: _Path, *, on_progress: OnProgress = None, **options: Any
+        self, input: Any, output: _Path | None = None, *, on_progress: OnProgress = None, **options: Any
     ) -> RunSummary:
         extras.require("bulk")
-        from stokehold.bulk.launch import Launch
-        from stokehold.bulk.preflight import check_run
-        from stokehold.bulk.runner import run
+        from stokehold.bulk.launch import run_dataset
 
-        launch = Launch(
-            options,
-            check=partial(check_run, input, output),
-            work=lambda session, parsed: run(session, input, output, parsed, on_progress),
-        )
-        return await launch.run(self._link, self._stacks)
+        return await run_dataset(self._link, self._stacks, input, output, on_progress, options)
 
     async def map(
         self, table: Table, *, progress: bool | None = None, on_progress: OnProgress = None, **options: Any
     ) -> Table:
         extras.require("bulk")
-        from stokehold.bulk.frames import check_table, map_table
-        from stokehold.bulk.launch import Launch
-        from stokehold.bulk.preflight import check_any_task
+        from stokehold.bulk.frames import map_table
 
-        launch: Launch[Table] = Launch(
-            options,
-            check=lambda parsed, _: check_any_task(parsed, partial(check_table, table)),
-            work=lambda session, parsed: map_table(session, table, parsed, progress, on_progress),
-        )
-        return await launch.run(self._link, self._stacks)
+        answered: Table = await map_table(self._link, self._stacks, table, progress, on_progress, options)
+        return answered
 
     async def close(self) -> None:
         try:

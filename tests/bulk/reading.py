@@ -1,31 +1,55 @@
 """What a run makes of its input, with no fleet."""
 
-import tempfile
 from types import SimpleNamespace
 
-from stokehold.bulk.options import RunOptions
-from stokehold.bulk.places import Place
-from stokehold.bulk.read.inputs import Input
-from stokehold.bulk.write.output import Output
-from stokehold_core.jobs.results import Failure
+from stokehold.bulk.batch import with_columns
+from stokehold.bulk.build import Pipeline, parse_options, sink_for, through
+from stokehold.bulk.sending.rows import Rows, gathered
+from stokehold.bulk.served import Served
+from stokehold.bulk.steps.select import Checksums
 
-MODELS = {"m": SimpleNamespace(name="m", source="m", allow_extra=False)}
+MODEL = SimpleNamespace(name="m", source="m", allow_extra=False)
+
+
+class Input:
+    def __init__(self, data, budget, options):
+        options = parse_options(data, {"model": "m", "task": "embed"} | options)
+        step = options.steps[""]
+        served = {"": Served(MODEL, step.task, bool(step.chat), budget)}
+        self._pipeline = Pipeline(data, sink_for("/nowhere/out", options), options, served, {"m": MODEL})
+        *self._steps, self._model = (s for s in self._pipeline.steps if not isinstance(s, Checksums))
+        self.left_out = self._pipeline.source.left_out
+
+    @property
+    def total(self):
+        return self._pipeline.total
+
+    @property
+    def notes(self):
+        return [note for part in (*self._steps, self._pipeline.source) for note in part.notes()]
+
+    def left_to_do(self):
+        """As they would be sent, and with the rows that would not be, which have an `error`."""
+        return gathered(map(self._prepared, through(self._steps, self._pipeline.read())), 512)
+
+    def _prepared(self, batch):
+        rows = self._model.questions[0].prepare(batch)
+        table = with_columns(batch.table, rows.table.select(["error"]))
+        return Rows(rows.target, table, rows.inputs, rows.sizes)
 
 
 def open_input(path, room=None, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        output = Output(Place.at(f"{folder}/out"), locked=True)
-        return Input(path, output, RunOptions.of({"model": "m", "task": "embed"} | options), MODELS, room)
+    return Input(path, room, options)
 
 
 def rows_of(input):
     """In the input's order. Each row has its kept columns, and its `input` or its `error`."""
-    rows = [
-        carried | ({"error": value.message} if isinstance(value, Failure) else {"input": value})
-        for piece in input.left_to_do()
-        for carried, value in zip(piece.carried.to_pylist(), piece.inputs, strict=True)
-    ]
-    return sorted(rows, key=lambda row: (row["source"], row["row"]))
+    rows = []
+    for piece in input.left_to_do():
+        for row, value in zip(piece.table.to_pylist(), piece.inputs, strict=True):
+            error = row.pop("error")
+            rows.append(row | ({"error": error} if error else {"input": value}))
+    return rows
 
 
 def read_rows(path, **options):

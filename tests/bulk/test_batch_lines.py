@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from stokehold import InvalidRequest, UnknownModel
+from stokehold.bulk.batch_api import check_batch, run_batch
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.read.batch_check import check_batch
-from stokehold.bulk.runner import run_batch
 from stokehold.direct import RedisSession
 from tests.bulk.files import TOO_LONG, column, jsonl, records
 from tests.support import fake_model

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stokehold.bulk.plan.cutting import TASK_BYTES, cut_into_tasks
-from stokehold.bulk.plan.sorting import sort_in_memory
-from stokehold.bulk.work import Rows, Target
+from stokehold.bulk.sending.cutting import TASK_BYTES, cut_into_tasks
+from stokehold.bulk.sending.rows import Rows, Target
+from stokehold.bulk.sending.sorting import sort_in_memory
 
 
 def cut(inputs, size=(4, 16), sort=True, kind="generate", chunk=7):
@@ -23,9 +23,9 @@ def cut(inputs, size=(4, 16), sort=True, kind="generate", chunk=7):
     pieces = (rows[start : start + chunk] for start in range(0, len(rows), chunk))
     tasks = list(cut_into_tasks(pieces, lambda _: size))
     for task in tasks:
-        assert task.own == task.carried["row"].to_pylist()
-        assert task.inputs == [inputs[index] for index in task.own]
-    return [task.own for task in tasks]
+        assert task.details == task.table["row"].to_pylist()
+        assert task.inputs == [inputs[index] for index in task.details]
+    return [task.details for task in tasks]
 
 
 def questions(documents, preamble=""):

@@ -13,8 +13,8 @@ import pytest
 
 from stokehold import InvalidRequest, StokeholdError
 from stokehold.bulk.places import Place
-from stokehold.bulk.write.checkpoint import Origin
-from stokehold.bulk.write.parquet_sink import ParquetSink
+from stokehold.bulk.sinks.checkpoint import Origin
+from stokehold.bulk.sinks.parquet import ParquetSink
 from stokehold.local import survey
 from stokehold_core.connection import connect
 from stokehold_core.store.keys import key, outcome_key
@@ -142,7 +142,7 @@ def test_on_progress_can_stop_a_run_that_waits_for_a_tokenizer(
     def give_up(summary):
         raise LookupError(summary.waiting)
 
-    monkeypatch.setattr("stokehold.bulk.runner._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("stokehold.bulk.run._PATIENCE_SECONDS", 0.1)
     register(m=fake_model())
     options = {"model": "m", "task": "embed", "chunk_tokens": 10, "on_progress": give_up}
     run = in_background(client.run, texts(1), tmp_path / "out", **options)
@@ -248,9 +248,11 @@ def test_more_elements_than_an_arrow_array_holds_are_written_in_parts(tmp_path, 
     rows, width = 2048, 1024
     vectors = pa.ListArray.from_arrays(np.arange(rows + 1, dtype="i4") * width, np.zeros(rows * width, "f2"))
     task = pa.table({"source": ["a"] * rows, "embedding": vectors})
-    sink = ParquetSink(Place.at(tmp_path), Place.at(tmp_path), task.schema)
+    sink = ParquetSink(Place.at(tmp_path), Place.at(tmp_path), task.schema, Origin(settings={}))
     for number in range(1025):
         sink.write(task.append_column("row", [np.arange(rows) + number * rows]))
+        if sink.is_full:
+            sink.commit()
     sink.finish(is_whole=True)
     assert sum(parts) == 1025 * rows * width > 2**31 > 16 * max(parts)
 

@@ -12,12 +12,11 @@ import pyarrow as pa
 import pytest
 
 from stokehold import StokeholdError
-from stokehold.bulk.dispatch import Dispatcher
-from stokehold.bulk.plan import planner, prefixes
-from stokehold.bulk.read.inputs import Input
-from stokehold.bulk.scratch import RowFile
-from stokehold.bulk.window import Window
-from stokehold.bulk.work import Rows, Target
+from stokehold.bulk.row_file import RowFile
+from stokehold.bulk.sending import planner, prefixes
+from stokehold.bulk.sending.dispatch import Dispatcher
+from stokehold.bulk.sending.rows import Rows, Target
+from stokehold.bulk.sending.window import Window
 from tests.bulk.command import command
 from tests.bulk.files import column, jsonl, parquet, records
 from tests.support import PATIENCE, eventually
@@ -129,7 +128,6 @@ def test_rows_that_share_nothing_but_a_preamble_go_in_order_and_use_no_disk(
     fleet, sent, tmp_path, monkeypatch, preamble
 ):
     monkeypatch.setattr(planner, "MEMORY_ROWS", 20)
-    monkeypatch.setattr(planner, "_FIRST_LOOK_ROWS", 20)
     monkeypatch.delattr(planner, "DiskSort")
     prompts = [f"{preamble} {document(number)}" for number in range(100)]
     fleet.client.run(parquet(tmp_path / "a.parquet", prompt=prompts), tmp_path / "out", **GENERATE)
@@ -140,17 +138,15 @@ def test_rows_that_share_nothing_but_a_preamble_go_in_order_and_use_no_disk(
 def test_the_first_rows_run_while_the_rest_is_searched_for_their_prefixes(
     fleet, sent, tmp_path, monkeypatch, kind
 ):
-    """The first chunk shares nothing. The search is held up until rows have been sent."""
-    for module in ("inputs", "readers", "parquet_reader"):
-        monkeypatch.setattr(f"stokehold.bulk.read.{module}.CHUNK_ROWS", 100)
-    monkeypatch.setattr(planner, "_FIRST_LOOK_ROWS", 20)
-    has_sent, read_again, answer = threading.Event(), Input.read_again, Dispatcher.answer
+    """The first batch shares nothing. The search is held up until rows have been sent."""
+    monkeypatch.setattr("stokehold.bulk.build.BATCH_ROWS", 100)
+    has_sent, look_ahead, answer = threading.Event(), planner.Planner._look_ahead, Dispatcher.answer
     searched = []
 
-    def search_late(self):
+    def search_late(*args):
         assert has_sent.wait(PATIENCE)
         searched.append(threading.current_thread())
-        return read_again(self)
+        look_ahead(*args)
 
     async def answer_after_the_search(*args):
         answering = answer(*args)
@@ -158,13 +154,13 @@ def test_the_first_rows_run_while_the_rest_is_searched_for_their_prefixes(
         await asyncio.to_thread(lambda: eventually(lambda: searched and not searched[0].is_alive()))
         return await answering
 
-    monkeypatch.setattr(Input, "read_again", search_late)
+    monkeypatch.setattr(planner.Planner, "_look_ahead", search_late)
     monkeypatch.setattr(Dispatcher, "answer", answer_after_the_search)
-    monkeypatch.setattr(planner.Planner, "most_depth", lambda self: 0)
+    monkeypatch.setattr("stokehold.bulk.sending.window._DEPTH", {"generate": 0})
     prompts = [[f"{document(number)} q{file}" for number in range(300)] for file in range(2)]
     for file, some in enumerate(prompts):
         parquet(tmp_path / "in" / f"{file}.parquet", prompt=some)
-    source = tmp_path / "in" if kind == "files" else pa.table({"prompt": prompts[0] + prompts[1]})
+    source = tmp_path / "in" if kind == "files" else pa.table({"prompt": pa.chunked_array(prompts)})
     fleet.client.run(source, tmp_path / "out", **GENERATE)
     assert sent[0][0] == prompts[0][0]
     assert 300 < computed(sent) <= 300 + 2 * 64
@@ -205,9 +201,10 @@ def test_a_sample_of_the_prefixes_tells_whether_sorting_is_worth_it(monkeypatch,
 async def test_few_rows_are_in_flight_while_the_input_is_searched():
     async def admitted(most_depth, questions=0):
         window, count = Window(batch_size=1), 0
+        window.most_depth = lambda: most_depth
         row = Rows(Target("m", "generate", questions=questions), pa.table({}), ["a"], np.ones(1, int))
-        while not window._is_full(row.target, most_depth):
-            await window.enter(row, lambda: most_depth)
+        while not window._is_full(row.target):
+            await window.enter(row)
             count += 1
         return count
 

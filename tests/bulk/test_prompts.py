@@ -9,11 +9,9 @@ import pyarrow as pa
 import pytest
 
 from stokehold import InvalidRequest
-from stokehold.bulk.options import RunOptions
-from stokehold.bulk.plan.prefixes import sort_keys
-from stokehold.bulk.read.chunks import CHUNK_ROWS
-from stokehold.bulk.read.prompts import NOT_ASKED, Prompts
-from stokehold.bulk.read.readers import DataReader
+from stokehold.bulk.batch import NOT_ASKED
+from stokehold.bulk.cells import BATCH_ROWS
+from stokehold.bulk.sending.prefixes import sort_keys
 from tests.bulk.files import jsonl, parquet
 from tests.bulk.reading import open_input, read_texts, rows_of, save
 from tests.bulk.test_chunking import words
@@ -23,9 +21,7 @@ GENERATE = {"model": "m", "task": "generate"}
 
 def filled(template, data):
     """Each row's prompt, or why it has none."""
-    [chunk] = DataReader(data).chunks([])
-    prompts = Prompts(RunOptions(template=template)).of(chunk, chunk.columns)
-    return [chunk.unreadable.get(index, prompt) for index, prompt in enumerate(prompts)]
+    return read_texts(data, template=template)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +76,7 @@ def test_a_null_in_a_system_message_fails_its_row(tmp_path):
 
 
 def test_a_key_that_only_late_rows_have_is_not_left_in_a_system_message_unnoticed(tmp_path):
-    rows = [{"text": "Hi"}] * 2 * CHUNK_ROWS + [{"text": "Hi", "persona": "pirate"}, {"text": "Hi"}]
+    rows = [{"text": "Hi"}] * 2 * BATCH_ROWS + [{"text": "Hi", "persona": "pirate"}, {"text": "Hi"}]
     *_, late, without = system_messages(jsonl(tmp_path / "a.jsonl", *rows), "Be {persona}")
     assert "names persona, which the first rows lack" in late and without == "Be {persona}"
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
 from stokehold.bulk.places import Place
+from stokehold.bulk.sinks.output import Output
 from tests.bulk.command import command
 from tests.bulk.files import TOO_LONG, column, jsonl, parquet, records, texts
 from tests.bulk.test_typed_answers import FULL, LEAST, Ticket
@@ -35,6 +36,10 @@ def afresh(fleet, source, output, **options):
     fresh = output.with_name(f"fresh-{output.name}")
     fleet.client.run(source, fresh, **GREEDY | options, overwrite=True)
     return records(fresh)
+
+
+def saved(state):
+    return b"".join(log.read_bytes() for log in state.rglob("log*") if log.is_file())
 
 
 def test_only_new_and_changed_rows_run_and_removed_rows_go(fleet, update, tmp_path, output):
@@ -136,15 +141,16 @@ def test_a_row_that_kills_engines_fails_alone_in_an_update(client, supervise, tm
     assert ["died" in (error or "") for error in column(tmp_path / "out", "error")] == [False, True] * 2
 
 
-def test_an_update_says_why_no_row_moves_while_it_reads(update, tmp_path):
-    seen = []
+def test_an_update_says_why_no_row_moves_while_it_reads_the_output(update, tmp_path, monkeypatch):
+    seen, stored = [], Output.stored
 
-    def rows():
-        yield from ["a"] * 4096
-        eventually(lambda: seen and seen[-1].waiting == "comparing the input with the output")
+    def stored_late(*arguments):
+        eventually(lambda: "reading the answers of earlier runs" in (now.waiting for now in seen))
+        return stored(*arguments)
 
-    summary, sent = update(rows(), tmp_path / "out", on_progress=seen.append)
-    assert (summary.ok, summary.waiting, sent) == (4096, None, 1)
+    monkeypatch.setattr(Output, "stored", stored_late)
+    summary, sent = update(["a"] * 5000, tmp_path / "out", on_progress=seen.append)
+    assert (summary.ok, summary.waiting, sent) == (5000, None, 1)
 
 
 def test_other_parameters_run_every_row_again(update, output):
@@ -194,8 +200,7 @@ def test_a_killed_update_leaves_the_output_whole_and_keeps_its_answers(
     (tmp_path / "gate").touch()
     words = (source, "-o", output, "--task", "generate", "--update", "--batch-size", 1)
     with command(redis_server.url, *words) as process:
-        parts = tmp_path / "out.run" / "update" / "answers"
-        eventually(lambda: sum(pq.read_metadata(part).num_rows for part in parts.glob("*.parquet")) == 2)
+        eventually(lambda: all(answer in saved(tmp_path / "out.run") for answer in (b" one", b" two")))
         process.kill()
         assert process.wait() == -signal.SIGKILL
     assert records(output) == before and (output / "_SUCCESS").exists()

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from stokehold import AsyncClient, Client, InvalidRequest, StokeholdError, Unavailable, UnknownModel
-from stokehold.bulk.launch import _TASK_OF_KINDS
+from stokehold.bulk.served import _TASK_OF_KINDS
 from stokehold.temporary import TemporaryStack
 from stokehold_core.processes.launcher import free_port
 from tests.cli.commands import survivors, write_fleet

@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stokehold import AsyncClient, JobFailed
 from stokehold.background import blocking
+from stokehold.bulk.batch_api import run_batch
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.runner import run_batch
 from stokehold.direct import RedisSession
 from stokehold_core.connection import connect
 from stokehold_core.services.metrics import MAX_TENANT_SERIES, fleet_metrics

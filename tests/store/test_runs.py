@@ -6,7 +6,7 @@ import pytest
 
 from stokehold import AsyncClient
 from stokehold.background import blocking
-from stokehold.bulk.write.output import Output
+from stokehold.bulk.sinks.output import Output
 from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store.keys import key, outcome_key
 from stokehold_core.store.runs import (

@@ -13,10 +13,12 @@ from stokehold_cli.terminal import duration, note, show, show_json
 
 if TYPE_CHECKING:
     from stokehold import RunSummary
+    from stokehold.bulk.summary import Preview
 
 SOME_ROWS_FAILED = 3  # the exit code
 
 _LISTED = 20
+_SHOWN_CHARACTERS = 4000  # of a value in a preview
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 
 Task = Literal[
@@ -28,8 +30,14 @@ def run(
     context: typer.Context,
     input: Annotated[str, typer.Argument(metavar="INPUT", help="A file, folder, quoted glob or URL.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", help="A folder for Parquet, or a .jsonl or .csv file.")
-    ],
+        str | None, typer.Option("--output", "-o", help="A folder for Parquet, or a .jsonl or .csv file.")
+    ] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Several steps for each row, each with its own model.")
+    ] = None,
+    preview: Annotated[
+        int | None, typer.Option(metavar="N", help="Run and show N random rows, and forecast the whole.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -117,26 +125,34 @@ def run(
 ) -> None:
     """Put a file or folder through the fleet. The same command again resumes."""
     from stokehold import Client
-    from stokehold.bulk.options import RunOptions
+    from stokehold.bulk.options import ModelOptions, RunOptions
 
-    options = {name: value for name, value in context.params.items() if name in RunOptions.model_fields}
+    names = RunOptions.model_fields.keys() | ModelOptions.model_fields.keys()
+    options = {name: value for name, value in context.params.items() if name in names}
     options |= {"keep": ",".join(keep or ()), "params": (params, fields_of(param))}
     with Client(redis_url, data_dir=data_dir) as client, _progress() as on_progress:
         summary = client.run(input, output, fleet=fleet, on_progress=on_progress, **options)
     if as_json:
-        show_json(summary.model_dump(exclude={"total", "waiting"}))
+        show_json(summary.model_dump(exclude={"total", "waiting", *([] if preview else ["preview"])}))
+    elif summary.preview:
+        show(_preview_in_words(summary.preview))
     else:
         show(_in_words(summary))
     _note_some([f"left out {name}: {reason}" for name, reason in summary.left_out.items()], "files left out")
     _note_some(summary.notes, "notes")
     if summary.cut:
-        advice = "To run only those again, raise max_tokens and add --retry-failed."
+        advice = (
+            "Raise max_tokens."
+            if preview
+            else "To run only those again, raise max_tokens and add --retry-failed."
+        )
         note(f"{summary.cut:,} answers were cut short. {advice}")
-    if not summary.complete:
+    if not (summary.complete or preview):
         note("The output is not finished: leave --limit off to do the rest.")
     if summary.failed:
         first = f", such as: {summary.first_error}" if summary.first_error else ""
-        note(f"The failed rows have an error{first}\nAdd --retry-failed to run them again.")
+        advice = "" if preview else "\nAdd --retry-failed to run them again."
+        note(f"The failed rows have an error{first}{advice}")
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
@@ -158,6 +174,30 @@ def _in_words(summary: "RunSummary") -> str:
     return (
         f"{words}\n{cached:,} of {prompt:,} prompt tokens came from the cache ({cached / max(prompt, 1):.0%})"
     )
+
+
+def _preview_in_words(preview: "Preview") -> str:
+    lines = []
+    for row in preview.sample:
+        lines.append(f"── {row['source']}, row {row['row']}")
+        for name, value in row.items():
+            is_routine = value is None or (
+                name.endswith(("truncated", "finish_reason")) and value in (False, "stop")
+            )
+            if not (is_routine or name in ("source", "row") or name.endswith("_tokens")):
+                lines.append(f"{name}: " + _shortened(value).replace("\n", "\n  │ "))
+        lines.append("")
+    quickest, slowest = map(duration, preview.seconds)
+    time = slowest if quickest == slowest else f"{quickest} to {slowest} (a larger sample narrows this)"
+    tokens = f"{preview.prompt_tokens:,} prompt and {preview.completion_tokens:,} completion tokens"
+    return "\n".join([*lines, f"The whole run: {preview.rows:,} rows, about {tokens}, {time}"])
+
+
+def _shortened(value: object) -> str:
+    if isinstance(value, list) and len(value) > 8 and isinstance(value[0], float):
+        return f"[{value[0]:.4f}, {value[1]:.4f}, … {len(value):,} in all]"
+    text, half = str(value), _SHOWN_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]} […] {text[-half:]}"
 
 
 def _pace(now: "RunSummary") -> str:

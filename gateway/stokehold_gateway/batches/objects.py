@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
-from stokehold.bulk.read.batch_check import LineError
+from stokehold.bulk.batch_api import LineError
 from stokehold.openai_format import ROUTES
 from stokehold_core.jobs.validation import Strict, unknown
 from stokehold_gateway.batches.records import BatchFields, StoredBatch, StoredFile

@@ -7,11 +7,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Literal, NoReturn
 
+from stokehold.bulk.batch_api import LineError, check_batch, run_batch
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.read.batch_check import LineError, check_batch
-from stokehold.bulk.runner import run_batch
+from stokehold.bulk.sinks.checkpoint import OtherRevision
 from stokehold.bulk.summary import RunSummary
-from stokehold.bulk.write.checkpoint import OtherRevision
 from stokehold.session import Session
 from stokehold_core.jobs.errors import Unavailable, UnknownModel
 from stokehold_core.store.registry import by_name

@@ -10,7 +10,7 @@ import orjson
 from pydantic import ConfigDict, Field
 from redis.asyncio import Redis
 
-from stokehold.bulk.read.batch_check import LineError
+from stokehold.bulk.batch_api import LineError
 from stokehold_core.connection import text, translating
 from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.jobs.results import FORMAT_VERSION, Record

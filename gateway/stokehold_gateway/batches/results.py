@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, Literal
 
 import orjson
 
-from stokehold.bulk.read.line_readers import jsonl_chunks
+from stokehold.bulk.sources import jsonl_cells
 from stokehold_core.json_codec import json_line
 from stokehold_gateway.batches.records import StoredBatch
 from stokehold_gateway.batches.storage import Storage
@@ -65,7 +65,7 @@ class Results:
     def _add_missing(self, ended: set[int], cause: Cause) -> None:
         error = {"code": f"batch_{cause}", "message": _NEVER_ENDED[cause]}
         input = self._storage.place(self._batch.input_file_id)
-        custom_ids = (id for chunk in jsonl_chunks(input) for id in chunk.values("custom_id"))
+        custom_ids = (id for chunk in jsonl_cells(input) for id in chunk.values("custom_id"))
         for row, custom_id in enumerate(custom_ids, 1):
             if row not in ended:
                 self._add(f"batch_req_{uuid.uuid4().hex}", custom_id, None, error)

@@ -1,5 +1,6 @@
-"""Whole datasets through the fleet. `runner` shows the cycle; only `summary` may be imported without Arrow.
+"""Whole datasets through the fleet. Only `options` and `summary` may be imported without Arrow.
 
-sources ─▶ readers ─▶ layout.prepare ─▶ plan ─▶ dispatch ─▶ layout.outputs ─▶ sink
-└────────── the reading thread ───────────┘    the loop    └─ the writing thread ─┘
+    options ─▶ build ─▶  source ─▶ step ─▶ step ─▶ sink
+
+`launch` finds the models, and `run` shows the cycle.
 """

@@ -2,81 +2,89 @@
 
 import asyncio
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from stokehold.bulk.batch import IDENTITY
+from stokehold.bulk.build import Pipeline, columns_read
+from stokehold.bulk.cells import find, spellings_of
+from stokehold.bulk.column_types import JSON, MISFIT, free_name
+from stokehold.bulk.launch import Launch
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.plain_rows import own_params_column
-from stokehold.bulk.read.chunks import find
-from stokehold.bulk.read.prompts import Prompts
-from stokehold.bulk.runner import run
+from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.summary import OnProgress, RunSummary
-from stokehold.bulk.work import IDENTITY, JSON, ROW_HASH
-from stokehold.bulk.write.column_types import MISFIT
-from stokehold.bulk.write.kept import free_name
-from stokehold.session import Session
+from stokehold.link import Link
+from stokehold.temporary import TemporaryStacks
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.logs import inert
 
 _ONLY_FOR_FILES = (
     *("format", "delimiter", "encoding", "documents", "images", "audio"),
-    *("limit", "retry_failed", "overwrite", "update"),
+    *("limit", "retry_failed", "overwrite", "update", "preview"),
 )
 _BAR_WIDTH = 24
 
 
 async def map_table(
-    session: Session, table: Any, options: RunOptions, progress: bool | None, on_progress: OnProgress
+    link: Link,
+    stacks: TemporaryStacks,
+    table: Any,
+    progress: bool | None,
+    on_progress: OnProgress,
+    given: dict[str, Any],
 ) -> Any:
-    frame = _frame_of(table)
-    check_table(table, options)
-    kept, prompts = _kept_columns(frame.columns, options), Prompts(options, frame.columns)
-    reads = (*prompts.reads, own_params_column(options), options.image_column)
-    needed = {find(name, frame.columns) for name in reads if name}
-    # A chunk's text comes back from the run, in place of the whole text.
-    cut = options.chunk_tokens and find(prompts.text_column("the table", frame.columns), frame.columns)
-    in_run = options.model_copy(update={"keep": (cut,) if cut in kept else ()})
-    rows = await asyncio.to_thread(frame.rows, [name for name in frame.columns if name in needed])
-    bar = _ProgressBar(progress, on_progress)
-    with tempfile.TemporaryDirectory(prefix="stokehold-") as folder:
-        output = Path(folder, "map")
-        try:
-            summary = await run(session, rows, output, in_run, bar.show)
-            bar.show(summary)
-        finally:
-            bar.close()
-        answers = await asyncio.to_thread(_read_answers, output)
-    for note in summary.notes:
-        warnings.warn(note, stacklevel=1)
-    if summary.cut:
-        warnings.warn(f"{summary.cut:,} answers were cut short: raise max_tokens", stacklevel=1)
-    if summary.failed:
-        said = f"{summary.failed:,} of {summary.rows:,} rows have an error, such as: {summary.first_error}"
-        warnings.warn(said, stacklevel=1)
-    if cut:
-        frame = frame.take(_rows_of_chunks(answers))
-        kept = [name for name in kept if name != cut]
-    taken = [*answers.column_names, *frame.columns]
-    titles = {name: free_name(name, "input_", taken) for name in kept if name in answers.column_names}
-    return await asyncio.to_thread(frame.beside, answers, kept if options.keep or cut else None, titles)
-
-
-def check_table(table: Any, options: RunOptions) -> None:
-    columns = _frame_of(table).columns
+    frame, fleet_file = _frame_of(table), given.pop("fleet", None)
+    options = RunOptions.of(given)
     for name in options.model_fields_set.intersection(_ONLY_FOR_FILES):
         raise InvalidRequest(f"{name} is an option of run, not of map")
-    if not (options.model and options.task):
-        raise InvalidRequest("name the model, and the task: generate, embed or pool")
-    _kept_columns(columns, options)
-    Prompts(options, columns).check("the table", columns)
+    for name in (name for name in options.keep if not find(name, frame.columns)):
+        raise InvalidRequest(f"keep: {unknown('column', name, map(str, frame.columns))}")
+    rows = await asyncio.to_thread(frame.rows, columns_read(options, frame.columns))
+    sink, bar = TableSink("map"), _ProgressBar(progress, on_progress)
+    # The table's own columns are put beside the answers afterwards, and so never leave their library.
+    launch = Launch(rows, sink, options.model_copy(update={"keep": ()}), fleet_file, bar.show)
+    try:
+        summary = await launch.to_the_end(link, stacks)
+        bar.show(summary)
+    finally:
+        bar.close()
+    _warn_of(summary)
+    kept = spellings_of(options.keep, frame.columns)
+    return await asyncio.to_thread(_with_answers, frame, kept, sink.table(), launch.run.pipeline)
+
+
+def _warn_of(summary: RunSummary) -> None:
+    notes = list(summary.notes)
+    if summary.cut:
+        notes.append(f"{summary.cut:,} answers were cut short: raise max_tokens")
+    if summary.failed:
+        notes.append(
+            f"{summary.failed:,} of {summary.rows:,} rows have an error, such as: {summary.first_error}"
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+
+
+def _with_answers(frame: "_ArrowFrame", chosen: list[str], answers: pa.Table, pipeline: Pipeline) -> Any:
+    kept, rows = chosen or frame.columns, answers["row"].to_numpy() - 1
+    dropped = [*(field.name for field in IDENTITY), *(step.hash for step in pipeline.answers)]
+    for text in pipeline.text_columns.values():  # a chunk's text comes back in place of the whole text
+        dropped += [] if find(text, kept) else [pipeline.keep.adds[-1].name]
+        kept = chosen = [name for name in kept if name != find(text, frame.columns)]
+        # Each input row begins with chunk 0, or with a null if it could not be cut.
+        begins = answers["chunk"].fill_null(0).to_numpy()[:: pipeline.copies] == 0
+        rows = (np.cumsum(begins) - 1)[rows]
+    if pipeline.text_columns or pipeline.copies > 1:
+        frame = frame.take(rows)
+    answers = answers.drop_columns(dropped)
+    taken = [*answers.column_names, *frame.columns]
+    titles = {name: free_name(name, "input_", taken) for name in kept if name in answers.column_names}
+    return frame.beside(answers, chosen if chosen or pipeline.text_columns else None, titles)
 
 
 class _ArrowFrame:
@@ -145,24 +153,6 @@ def _frame_of(table: Any) -> _ArrowFrame:
     raise InvalidRequest(
         f"map takes a pandas or Polars DataFrame or an Arrow table, not {type(table).__name__}"
     )
-
-
-def _kept_columns(columns: list[str], options: RunOptions) -> list[str]:
-    for name in options.keep:
-        if find(name, columns) is None:
-            raise InvalidRequest(f"keep: {unknown('column', name, map(str, columns))}")
-    return list(dict.fromkeys(find(name, columns) or name for name in options.keep)) or columns
-
-
-def _read_answers(output: Path) -> pa.Table:
-    table = pq.read_table(output).sort_by("row")
-    return table.drop_columns([field.name for field in (*IDENTITY, ROW_HASH)])
-
-
-def _rows_of_chunks(answers: pa.Table) -> NDArray[np.int64]:
-    """Each input row begins with chunk 0, or with a null if it could not be cut."""
-    numbers: NDArray[np.int64] = answers["chunk"].fill_null(0).to_numpy()
-    return np.cumsum(np.equal(numbers, 0), dtype=np.int64) - 1
 
 
 def _json_as_text(table: pa.Table) -> pa.Table:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from stokehold.background import blocking
 
@@ -18,6 +18,16 @@ def shield(work: Awaitable[T]) -> asyncio.Future[T]:
     future = asyncio.ensure_future(work)
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return asyncio.shield(future)
+
+
+async def until_either_ends(*tasks: asyncio.Future[Any]) -> None:
+    """The other is cancelled, and has cleaned up."""
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def blocking_to_the_end(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:

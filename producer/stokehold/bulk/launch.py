@@ -2,118 +2,127 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from stokehold.bulk.build import Sink, parse_options, sink_for
+from stokehold.bulk.interrupts import until_either_ends
 from stokehold.bulk.options import RunOptions
+from stokehold.bulk.preflight import check_run
+from stokehold.bulk.run import Run
+from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.link import Link
 from stokehold.session import Session
 from stokehold.temporary import TemporaryStack, TemporaryStacks
 from stokehold_core import extras
 from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, Unavailable, UnknownModel
-from stokehold_core.jobs.requests import Kind
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.logs import note
 from stokehold_core.services.upkeep import registrations
 from stokehold_core.settings.fleet import Fleet, load_fleet
-from stokehold_core.settings.model import Workload
-from stokehold_core.store.records import Registration
 from stokehold_core.store.registry import by_name
 
-T = TypeVar("T")
-
-Check = Callable[[RunOptions, Mapping[str, Registration]], Workload | None]
-
-_IMPLY_GENERATE = (
-    "ask",
-    "chat",
-    "system",
-    "labels",
-    "schema",
-    "json_schema",
-    "images",
-    "image_column",
-    "audio",
-)
-_TASK_OF_KINDS: dict[tuple[str, ...], Kind] = {
-    ("generate",): "generate",
-    ("embed", "pool"): "embed",
-    ("pool",): "pool",
-}
+Names = dict[str | None, str | None]  # a stack's name for each model that the steps name
 
 
-class Launch(Generic[T]):
-    """`work` is the run. `check` refuses what it would refuse, before a model is loaded for nothing."""
+async def run_dataset(
+    link: Link,
+    stacks: TemporaryStacks,
+    data: Any,
+    output: Any,
+    on_progress: OnProgress,
+    given: dict[str, Any],
+) -> RunSummary:
+    fleet_file = given.pop("fleet", None)
+    options = await asyncio.to_thread(parse_options, data, given)
+    if output is None and not options.preview:
+        raise InvalidRequest("name the output, or ask for a preview")
+    sink = await asyncio.to_thread(sink_for, output, options)
+    return await Launch(data, sink, options, fleet_file, on_progress).to_the_end(link, stacks)
+
+
+class Launch:
+    run: Run  # once it has begun
 
     def __init__(
-        self, given: dict[str, Any], check: Check, work: Callable[[Session, RunOptions], Awaitable[T]]
+        self, data: Any, sink: Sink, options: RunOptions, fleet_file: Any, on_progress: OnProgress
     ) -> None:
-        self._check, self._work = check, work
-        given = dict(given)
-        fleet_file = given.pop("fleet", None)
-        given["task"] = given.get("task") or _task_implied_by(given)
-        if isinstance(given.get("model"), os.PathLike):
-            given["model"] = os.fspath(given["model"])
-        self._options = RunOptions.of(given)
-        self._name = self._options.model
+        self._data, self._sink, self._options, self._on_progress = data, sink, options, on_progress
         self._has_fleet_file = fleet_file is not None
-        self._fleet = _chosen(load_fleet(fleet_file), self._name) if self._has_fleet_file else None
+        self._given = list(dict.fromkeys(step.model for step in options.model_steps.values()))
+        self._fleet: Fleet | None = None  # that has the run's models, if they can be started
+        try:
+            from_file = load_fleet(fleet_file) if self._has_fleet_file else None
+            if from_file or all(self._given):
+                self._choose(
+                    lambda name: (
+                        _chosen(from_file, name) if from_file else _chosen(load_fleet(name or ""), None)
+                    )
+                )
+        except InvalidRequest:  # without a file, it can still be a running stack's name or alias
+            if self._has_fleet_file:
+                raise
 
-    async def run(self, link: Link, stacks: TemporaryStacks) -> T:
-        fleet = self._fleet or self._fleet_of_named_model()
-        if fleet and stacks.is_warm(fleet):
-            return await self._on_temporary_stack(stacks, fleet, None)
+    def _choose(self, models_for: Callable[[str | None], dict[str, Any]]) -> None:
+        chosen = {name: models_for(name) for name in self._given}
+        self._names: Names = {
+            name: next(iter(own)) if len(own) == 1 else None for name, own in chosen.items()
+        }
+        self._fleet = Fleet(models={name: model for own in chosen.values() for name, model in own.items()})
+
+    async def to_the_end(self, link: Link, stacks: TemporaryStacks) -> RunSummary:
+        if self._fleet and stacks.is_warm(self._fleet):
+            return await self._on_temporary_stack(stacks, self._fleet, None)
         try:
             session = link.session()
-            model = await self._find_in(session, fleet)
+            names = {name: await self._find_in(session, name) for name in self._given}
         except (Unavailable, UnknownModel) as error:
-            if not (fleet and self._may_start(link, error)):
+            # Beside a running stack, a plain word is a misspelt name.
+            may_start = not link.is_named if isinstance(error, Unavailable) else self._are_sources
+            if not (self._fleet and may_start):
                 raise
-            return await self._on_temporary_stack(stacks, fleet, error)
-        return await self._on(session, model)
+            return await self._on_temporary_stack(stacks, self._fleet, error)
+        return await self._on(session, names)
 
-    def _fleet_of_named_model(self) -> Fleet | None:
-        try:
-            return _chosen(load_fleet(self._name), None) if self._name else None
-        except InvalidRequest:  # it can still be a running stack's name or alias
-            return None
-
-    async def _find_in(self, session: Session, fleet: Fleet | None) -> str | None:
+    async def _find_in(self, session: Session, name: str | None) -> str | None:
         """The running stack's name for the model. Batch lines may need none."""
-        if self._has_fleet_file and fleet:
-            return await _find_fleet(session, fleet)
-        if not self._name:
-            return None
+        models = self._fleet.models if self._fleet else {}
+        if self._has_fleet_file:
+            for model in models.values():  # the name alone would not do: another `chat` may be another model
+                if (await session.model(model.name)).source != model.model:
+                    raise UnknownModel(f"the running stack's {model.name} is not {model.model}")
+            return self._names[name]
         try:
-            return (await session.model(self._name)).name
+            return name and (await session.model(name)).name
         except UnknownModel:
-            sources = {self._name, *(model.model for model in fleet.models.values())} if fleet else ()
+            own = models.get(self._names[name] or "") if models else None
             for running in await session.store.models():
-                if running.source in sources:
+                if running.source in (name, own and own.model):
                     return running.name
             raise
 
-    def _may_start(self, link: Link, error: StokeholdError) -> bool:
-        if isinstance(error, Unavailable):
-            return not link.is_named
-        return self._is_source  # beside a running stack, a plain word is a misspelt name
-
     @property
-    def _is_source(self) -> bool:
-        name = self._name or ""
-        return self._has_fleet_file or "/" in name or os.path.exists(name)
+    def _are_sources(self) -> bool:
+        return self._has_fleet_file or all(
+            "/" in name or os.path.exists(name) for name in map(str, self._given)
+        )
 
     async def _on_temporary_stack(
         self, stacks: TemporaryStacks, fleet: Fleet, absence: StokeholdError | None
-    ) -> T:
+    ) -> RunSummary:
         """`absence` is why the running stack would not do, if it was asked."""
-        model = _only_model(fleet)
-        options = self._options.model_copy(update={"model": model})
-        workload = await asyncio.to_thread(self._check, options, by_name(registrations(fleet)))
-        async with stacks.using(fleet, dict.fromkeys(fleet.models, workload) if workload else None) as stack:
+        options, models = self._with_models(self._names), by_name(registrations(fleet))
+        workloads = await asyncio.to_thread(check_run, self._data, self._sink, options, models)
+        async with stacks.using(fleet, workloads) as stack:
             if not stack.is_sound:
                 await self._start(stack, absence)
-            return await _until_either_ends(self._on(stack.link.session(), model), stack.watch())
+            working = asyncio.create_task(self._on(stack.link.session(), self._names))
+            await until_either_ends(working, watching := asyncio.create_task(stack.watch()))
+            if not watching.cancelled():
+                if not working.cancelled():
+                    working.exception()  # it follows from the stack's end, which is the better cause
+                watching.result()
+            return working.result()
 
     async def _start(self, stack: TemporaryStack, absence: StokeholdError | None) -> None:
         is_beside_a_stack = isinstance(absence, UnknownModel)
@@ -124,61 +133,30 @@ class Launch(Generic[T]):
                 note(f"starting {', '.join(stack.fleet.models)} here, since {reason}")
             await stack.wait_until_warm()
         except StokeholdError as error:
-            may_be_a_name = not (self._has_fleet_file or os.path.exists(self._name or ""))
-            if absence and may_be_a_name and (is_beside_a_stack or not self._is_source):
+            may_be_a_name = not (self._has_fleet_file or all(map(os.path.exists, map(str, self._given))))
+            if absence and may_be_a_name and (is_beside_a_stack or not self._are_sources):
                 raise type(absence)(f"{absence}\nnor could it be started here: {error}") from error
             raise
 
-    async def _on(self, session: Session, model: str | None) -> T:
-        task = self._options.task
-        if model and not task:
-            engines = [status.engine for status in await session.store.survey(model) if status.engine]
-            task = _TASK_OF_KINDS.get(tuple(engines[0].kinds)) if engines else None
-        return await self._work(session, self._options.model_copy(update={"model": model, "task": task}))
+    async def _on(self, session: Session, names: Names) -> RunSummary:
+        self.run = Run(session, self._sink, self._with_models(names), self._on_progress)
+        return await self.run.to_the_end(self._data)
+
+    def _with_models(self, names: Mapping[str | None, str | None]) -> RunOptions:
+        """The options, with each step's model under the stack's own name for it."""
+        steps = self._options.model_steps.items()
+        renamed = {name: step.model_copy(update={"model": names[step.model]}) for name, step in steps}
+        return self._options.model_copy(update={"steps": self._options.steps | renamed})
 
 
-def _task_implied_by(given: Mapping[str, Any]) -> Kind | None:
-    if any(given.get(name) for name in _IMPLY_GENERATE):
-        return "generate"
-    return "embed" if given.get("dtype") == "float16" else None
-
-
-def _chosen(fleet: Fleet, name: str | None) -> Fleet:
+def _chosen(fleet: Fleet, name: str | None) -> dict[str, Any]:
     """The fleet's one model of this name, alias or source; with no name, all its models."""
     if not fleet.models:
         raise InvalidRequest('the fleet has no model: add a table such as [models.chat] with model = "..."')
     if not name:
-        return Fleet(models=fleet.models)
+        return fleet.models
     known = registrations(fleet)
     names = {model.source: model for model in known} | by_name(known)
     if name not in names:
         raise UnknownModel(f"{unknown('model', name, names)} (the fleet file has: {', '.join(fleet.models)})")
-    chosen = fleet.models[names[name].name]
-    return Fleet(models={chosen.name: chosen})
-
-
-def _only_model(fleet: Fleet) -> str | None:
-    return next(iter(fleet.models)) if len(fleet.models) == 1 else None
-
-
-async def _find_fleet(session: Session, fleet: Fleet) -> str | None:
-    """The name alone would not do: another fleet's `chat` may be another model."""
-    for model in fleet.models.values():
-        if (await session.model(model.name)).source != model.model:
-            raise UnknownModel(f"the running stack's {model.name} is not {model.model}")
-    return _only_model(fleet)
-
-
-async def _until_either_ends(work: Awaitable[T], watch: Awaitable[None]) -> T:
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(watch)
-    try:
-        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait((working, watching))
-    if not watching.cancelled():
-        if not working.cancelled():
-            working.exception()  # it follows from the stack's end, which is the better cause
-        watching.result()
-    return working.result()
+    return {names[name].name: fleet.models[names[name].name]}

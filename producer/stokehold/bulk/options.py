@@ -1,7 +1,12 @@
 """What a run is asked to do."""
 
 import codecs
+import os
 import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from math import prod
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -16,21 +21,10 @@ Format = Literal["parquet", "jsonl", "json", "csv", "tsv", "text", "excel", "arr
 
 PARAMS: dict[Kind, type[Params]] = {"generate": GenerateParams, "embed": EmbedParams, "pool": PoolParams}
 
-_MAX_QUESTIONS = 100
-
-# A resumed run must agree on these, since they decide what the output holds.
-_DECISIVE = (
-    "task",
-    "pool_task",
-    "column",
-    "template",
-    "system",
-    "keep",
-    "dtype",
-    "format",
-    "delimiter",
-    "encoding",
-)
+_MAX_QUESTIONS = 100  # or steps
+_MAX_SAMPLES = 10_000  # of one input row, over all steps
+_MEDIA = ("images", "image_column", "audio")
+_IMPLY_GENERATE = ("ask", "chat", "system", "labels", "json_schema", "samples")
 
 
 def _names(value: Any) -> Any:
@@ -52,20 +46,105 @@ def _questions(value: Any) -> Any:
     return questions
 
 
-class RunOptions(Strict):
+def _check_names(names: Iterable[str], what: str) -> None:
+    for number, name in enumerate(names):
+        if number == _MAX_QUESTIONS:
+            raise ValueError(f"give {_MAX_QUESTIONS} {what} at most")
+        if not re.fullmatch(r"\w[\w -]{0,99}", name):
+            raise ValueError(f"{name!r:.100} is not a name: use up to 100 letters, digits, _, - or spaces")
+
+
+class Step(dict[str, Any]):
+    """One of a run's `steps`, with the options about a model and its prompt, as `run` takes them.
+
+    Or else a `function` from an Arrow table to the columns that it adds, with a `version`.
+    """
+
+    def __init__(self, function: Callable[[Any], Any] | None = None, **options: Any) -> None:
+        super().__init__(options if function is None else options | {"function": function})
+
+
+class FunctionOptions(Strict):
+    function: Callable[[Any], Any]
+    version: str | int
+    when: str | None = None
+    reads: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    adds: dict[str, Any] | None = None
+
+
+class ModelOptions(Strict):
     """docs/bulk.md describes each."""
 
     model: str | None = None
     task: Kind | None = None
     pool_task: PoolTask | None = None
     params: tuple[Any, ...] = ()  # routes to join, each as a job's `params`
-
     column: str | None = None
     template: str | None = None
     ask: Annotated[dict[str, str], BeforeValidator(_questions)] = Field(default_factory=dict)
     chat: bool | None = None
-    chat_by_default: bool = False  # what the run finds out for itself, where `chat` is not given
     system: str | None = None
+    dtype: Literal["float32", "float16"] = "float32"
+    json_schema: Any = None  # users call it `schema`, a name that pydantic has taken
+    labels: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    when: str | None = None
+    samples: PositiveInt | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], *, has_media: bool, others: Iterable[str] = ()) -> Self:
+        """Keywords that are parameters of a job join `params`, and win. `others` are names to suggest."""
+        names = {name for params in PARAMS.values() for name in (*params.model_fields, *params.synonyms)}
+        names.remove("labels")  # which also gives the output its columns
+        fields = {name: value for name, value in given.items() if name in names}
+        own = {name: value for name, value in given.items() if name not in names and value is not None}
+        if "schema" in own:
+            own["json_schema"] = own.pop("schema")
+        for name in own.keys() - cls.model_fields.keys():
+            raise InvalidRequest(unknown("option", name, ["schema", *cls.model_fields, *others, *names]))
+        if isinstance(own.get("model"), os.PathLike):
+            own["model"] = os.fspath(own["model"])
+        if own.get("task") in get_args(PoolTask) and own["task"] != "embed":  # as `Client.pool` spells it
+            own |= {"task": "pool", "pool_task": own["task"]}
+        if has_media or any(map(own.get, _IMPLY_GENERATE)):
+            own.setdefault("task", "generate")
+        elif own.get("dtype") == "float16":
+            own.setdefault("task", "embed")
+        routes = own["params"] if isinstance(own.get("params"), tuple) else (own.get("params"),)
+        return validated(cls, own | {"params": tuple(filter(None, (*routes, fields)))})
+
+    @field_validator("ask")
+    @classmethod
+    def _named_questions(cls, questions: dict[str, str]) -> dict[str, str]:
+        _check_names(questions, "questions")
+        for name in (name for name, template in questions.items() if not template):
+            raise ValueError(f"{name} has no template")
+        return questions
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.column and self.template:
+            raise ValueError("give column or template, not both: a template names its own columns")
+        if self.ask and (self.column or self.template):
+            raise ValueError("ask excludes column and template: each question is a whole template")
+        for name in filter(lambda name: getattr(self, name), _IMPLY_GENERATE):
+            if self.task != "generate":
+                raise ValueError(f"{name.removeprefix('json_')} needs task generate")
+        if self.pool_task and self.task != "pool":
+            raise ValueError("pool_task needs task pool")
+        if self.chat is False and self.system:
+            raise ValueError("a system message needs a chat, so leave out no-chat")
+        if self.labels and self.json_schema is not None:
+            raise ValueError("give schema or labels, not both: a schema's property can have an enum")
+        if self.dtype != "float32" and self.task != "embed":
+            raise ValueError("dtype needs task embed")
+        return self
+
+
+class RunOptions(Strict):
+    """docs/bulk.md describes each. A plain run has one step, with no name."""
+
+    steps: dict[str, ModelOptions | FunctionOptions] = Field(default_factory=lambda: {"": ModelOptions()})
+
     keep: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     format: Format | None = None
     delimiter: str | None = None
@@ -77,12 +156,10 @@ class RunOptions(Strict):
     chunk_tokens: PositiveInt | None = None
     chunk_overlap: NonNegativeInt = 0
     limit: NonNegativeInt | None = None
-    dtype: Literal["float32", "float16"] = "float32"
-    json_schema: Any = None  # users call it `schema`, a name that pydantic has taken
-    labels: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    preview: Annotated[int, Field(ge=1, le=10_000)] | None = None
 
     batch_size: Annotated[int, Field(ge=1, le=MAX_INPUTS)] | None = None
-    group_window: NonNegativeInt = 10_000  # unless it is given, only for inputs that are read once
+    group_window: NonNegativeInt | None = None
     tenant: str | None = None
     stop_after_failures: NonNegativeInt = 1000
     retry_failed: bool = False
@@ -90,21 +167,22 @@ class RunOptions(Strict):
     update: bool = False
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
-        """Keywords that are parameters of a job join `params`, and win."""
-        names = {name for params in PARAMS.values() for name in (*params.model_fields, *params.synonyms)}
-        names.remove("labels")  # which also gives the output its columns
-        fields = {name: value for name, value in given.items() if name in names}
-        own = {name: value for name, value in given.items() if name not in names and value is not None}
-        if "schema" in own:
-            own["json_schema"] = own.pop("schema")
-        options = cls.model_fields.keys() - {"chat_by_default"}
-        for name in own.keys() - options:
-            raise InvalidRequest(unknown("option", name, ["schema", *options, *names]))
-        if own.get("task") in get_args(PoolTask) and own["task"] != "embed":  # as `Client.pool` spells it
-            own |= {"task": "pool", "pool_task": own["task"]}
-        routes = own["params"] if isinstance(own.get("params"), tuple) else (own.get("params"),)
-        return validated(cls, own | {"params": (*routes, fields)})
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        own = {name: value for name, value in given.items() if name in cls.model_fields and value is not None}
+        rest = {name: value for name, value in given.items() if name not in cls.model_fields}
+        has_media = any(map(own.get, _MEDIA))
+        plain = ModelOptions.of(rest, has_media=has_media and "steps" not in own, others=cls.model_fields)
+        if "steps" not in own:
+            if plain.when or plain.samples:
+                raise InvalidRequest("when and samples are options of a step: give steps")
+            return validated(cls, own | {"steps": {"": plain}})
+        for name in plain.model_dump(exclude_defaults=True):
+            raise InvalidRequest(f"with steps, {name.removeprefix('json_')} is an option of each step")
+        return validated(cls, own | {"steps": _parse_steps(own["steps"], has_media=has_media)})
+
+    @property
+    def model_steps(self) -> dict[str, ModelOptions]:
+        return {name: step for name, step in self.steps.items() if isinstance(step, ModelOptions)}
 
     @field_validator("delimiter")
     @classmethod
@@ -113,20 +191,6 @@ class RunOptions(Strict):
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise ValueError("give one character, such as ';', or 'tab'; not a quote or a line end")
         return delimiter
-
-    @field_validator("ask")
-    @classmethod
-    def _named_questions(cls, questions: dict[str, str]) -> dict[str, str]:
-        if len(questions) > _MAX_QUESTIONS:
-            raise ValueError(f"give {_MAX_QUESTIONS} questions at most")
-        for name, template in questions.items():
-            if not re.fullmatch(r"\w[\w -]{0,99}", name):
-                raise ValueError(
-                    f"{name!r:.100} is not a name: use up to 100 letters, digits, _, - or spaces"
-                )
-            if not template:
-                raise ValueError(f"{name} has no template")
-        return questions
 
     @field_validator("encoding")
     @classmethod
@@ -139,70 +203,74 @@ class RunOptions(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.column and self.template:
-            raise ValueError("give column or template, not both: a template names its own columns")
-        if self.ask and (self.column or self.template):
-            raise ValueError("ask excludes column and template: each question is a whole template")
-        if self.ask and self.task != "generate":
-            raise ValueError("ask needs task generate")
-        if self.pool_task and self.task != "pool":
-            raise ValueError("pool_task needs task pool")
-        if (self.chat or self.system) and self.task != "generate":
-            raise ValueError("chat and system need task generate")
-        if self.chat is False and self.system:
-            raise ValueError("a system message needs a chat, so leave out no-chat")
-        if (self.labels or self.json_schema is not None) and self.task != "generate":
-            raise ValueError("schema and labels need task generate")
-        if self.labels and self.json_schema is not None:
-            raise ValueError("give schema or labels, not both: a schema's property can have an enum")
         if self.update and self.overwrite:
             raise ValueError(
                 "update and overwrite exclude each other: one keeps answers, the other drops them"
             )
         if self.update and self.limit is not None:
             raise ValueError("update and limit exclude each other: the rows past the limit would be removed")
-        if self.dtype != "float32" and self.task != "embed":
-            raise ValueError("dtype needs task embed")
+        if sum(map(bool, (self.documents, self.images, self.audio, self.format or self.image_column))) > 1:
+            raise ValueError("documents, audio and images exclude each other, and the options for tables")
+        if self.chunk_overlap and self.chunk_overlap * 2 > (self.chunk_tokens or 0):
+            raise ValueError("chunk_overlap needs chunk_tokens, and may be half of it at most")
+        if prod(step.samples or 1 for step in self.model_steps.values()) > _MAX_SAMPLES:
+            raise ValueError(f"the steps' samples may make {_MAX_SAMPLES:,} rows of one at most")
         return self
 
     @model_validator(mode="after")
-    def _consistent_reading(self) -> Self:
-        has_images = self.images or self.image_column
-        if sum(map(bool, (self.documents, self.images, self.audio, self.format or self.image_column))) > 1:
-            raise ValueError("documents, audio and images exclude each other, and the options for tables")
-        if self.audio and (self.task != "generate" or self.chunk_tokens):
+    def _fits_its_first_step(self) -> Self:
+        first, has_images = next(iter(self.steps.values())), self.images or self.image_column
+        if isinstance(first, FunctionOptions):
+            if has_images or self.audio or self.chunk_tokens:
+                raise ValueError("images, audio and chunks are for the first step, which must have a model")
+            return self
+        if self.audio and (first.task != "generate" or self.chunk_tokens):
             raise ValueError("audio needs task generate, and no chunk_tokens")
-        if has_images and not (self.task == "generate" or (self.images and self.pool_task == "plugin")):
+        if has_images and not (first.task == "generate" or (self.images and first.pool_task == "plugin")):
             raise ValueError("images need task generate, and GeoTIFF files need task plugin")
-        if self.chunk_tokens and (has_images or self.pool_task in ("score", "rerank", "plugin")):
+        if self.chunk_tokens and (has_images or first.pool_task in ("score", "rerank", "plugin")):
             raise ValueError("chunk_tokens is for texts, not for images, pairs or a plugin's data")
-        if self.chunk_overlap and self.chunk_overlap * 2 > (self.chunk_tokens or 0):
-            raise ValueError("chunk_overlap needs chunk_tokens, and may be half of it at most")
         return self
 
-    @property
-    def reads_whole_files(self) -> bool:
-        """Whether its input is documents, images or recordings, and not tables."""
-        return self.documents or self.images or self.audio
 
-    @property
-    def leaves_chat_open(self) -> bool:
-        """Media are always in a message, and only a plain text can be echoed."""
-        if self.task != "generate" or self.chat is not None or self.system:
-            return False
-        return not (
-            self.images or self.image_column or self.audio or GenerateParams.join(*self.params).echoes
+def _parse_steps(given: Any, *, has_media: bool) -> dict[str, ModelOptions | FunctionOptions]:
+    tables = _read_steps(Path(given)) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(tables, Mapping):
+        raise InvalidRequest(
+            "steps: give a file with a table for each, as in [steps.answer], or a dict of them"
         )
+    steps: dict[str, ModelOptions | FunctionOptions] = {}
+    for name, table in tables.items():
+        try:
+            _check_names([*steps, name], "steps")
+            if not isinstance(table, Mapping):
+                raise InvalidRequest('give its options; a function goes in Step(function, version="1")')
+            for option in (option for option in ("ask", *RunOptions.model_fields) if option in table):
+                raise InvalidRequest(f"{option} is not an option of a step")
+            if "function" in table:
+                steps[name] = validated(FunctionOptions, dict(table))
+            elif table.get("model"):
+                steps[name] = ModelOptions.of(table, has_media=has_media and not steps)
+            else:
+                raise InvalidRequest("name its model")
+        except (InvalidRequest, ValueError, TypeError) as error:
+            raise InvalidRequest(f"step {name!s:.100}: {error}") from None
+    if not any(isinstance(step, ModelOptions) for step in steps.values()):
+        raise InvalidRequest("steps: at least one must have a model")
+    return steps
 
-    @property
-    def wraps_texts(self) -> bool:
-        """Whether each text is sent as a user's message."""
-        return bool(self.system or self.chat or self.chat_by_default)
 
-    def changed(self, **fields: Any) -> Self:
-        """Checked again, unlike a copy."""
-        return validated(type(self), {name: getattr(self, name) for name in self.model_fields_set} | fields)
-
-    def decisive(self) -> dict[str, Any]:
-        given = self.model_dump(mode="json", include={*_DECISIVE, *(["ask"] if self.ask else [])})
-        return given | {"chat": self.chat or self.chat_by_default}
+def _read_steps(file: Path) -> Any:
+    try:
+        tables = tomllib.loads(file.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{file} cannot be read as TOML: {error}") from None
+    for name in tables.keys() - {"steps"}:
+        raise InvalidRequest(
+            f"{file}: {unknown('key', name, ['steps'])}; write each step as in [steps.answer]"
+        )
+    steps = tables.get("steps")
+    for table in steps.values() if isinstance(steps, dict) else ():
+        if isinstance(table, dict) and isinstance(table.get("schema"), str):
+            table["schema"] = file.parent / table["schema"]
+    return steps

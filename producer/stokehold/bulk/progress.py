@@ -5,91 +5,81 @@ import hashlib
 import math
 import os
 import re
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
 
-from stokehold.bulk.dispatch import Dispatcher
-from stokehold.bulk.options import RunOptions
-from stokehold.bulk.plan.planner import Planner
-from stokehold.bulk.read.inputs import Input
+from stokehold.bulk.build import Pipeline
+from stokehold.bulk.sending.dispatch import Dispatcher
+from stokehold.bulk.steps.select import RandomRows, Unfinished
 from stokehold.bulk.summary import OnProgress, RunSummary
-from stokehold.bulk.window import Window
-from stokehold.bulk.work import Rows
-from stokehold.bulk.write.output import Output
 from stokehold.session import Session
 from stokehold_core.jobs.errors import JobCancelled, StokeholdError, Unavailable
 from stokehold_core.jobs.listing import BATCH_RUN
-from stokehold_core.jobs.results import Usage
 from stokehold_core.jobs.status import DEFAULT_TENANT
 from stokehold_core.store.runs import RunProgress, RunState
 
 _NOTIFY_SECONDS = 0.25
 _SURVEY_SECONDS = 1
+_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _QUOTED_ANSWER = re.compile(r"(the answer [^:]*):.*", re.DOTALL)  # which the fleet page must not show
 
 
 class Progress:
     def __init__(
-        self, session: Session, output: Output, options: RunOptions, window: Window, dispatcher: Dispatcher
+        self, session: Session, dispatcher: Dispatcher, tenant: str | None, *, is_batch: bool
     ) -> None:
-        self._session, self._output, self._options = session, output, options
-        self._window, self._dispatcher = window, dispatcher
+        self._session, self._dispatcher, self._tenant, self._is_batch = session, dispatcher, tenant, is_batch
         self._started, self._started_at = time.monotonic(), time.time()
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
-        self._first_error: str | None = None
+        self.first_error: str | None = None
+        self.is_stopping = self._is_cancelled = False
         self._waiting: str | None = None
-        self._id = hashlib.sha256(os.fsencode(output.place.path)).hexdigest()[:16]
-        self._rows_sent: Counter[str] = Counter()  # by model
         self._reporting: asyncio.Task[None] | None = None
-        self._is_cancelled = False
 
-    def begin(self, input: Input, planner: Planner, *, listed: bool) -> None:
-        """The output is open. `listed` says whether the fleet page shows this run."""
-        self._input, self._planner, self._is_listed = input, planner, listed
-        self._dispatcher.mark_tasks(self._id if listed else BATCH_RUN)
+    def begin(self, pipeline: Pipeline) -> None:
+        """Its sink is open."""
+        self._pipeline, self._sink, self._senders = pipeline, pipeline.sink, pipeline.senders
+        self._id = hashlib.sha256(os.fsencode(self._sink.id)).hexdigest()[:16]
+        self._dispatcher.mark_tasks(BATCH_RUN if self._is_batch else self._id)
         self._reporting = asyncio.create_task(self._keep_reporting())
 
-    def count_sent(self, rows: Rows) -> None:
-        if rows.target:
-            self._rows_sent[rows.target.model] += len(rows)
-
-    def count(self, errors: list[str], usage: Usage | None = None) -> None:
-        if errors and not self._first_error:
-            self._first_error = errors[0]
-        if usage:
-            self._prompt_tokens += usage.prompt_tokens
-            self._cached_tokens += usage.cached_tokens
-            self._completion_tokens += usage.completion_tokens
+    @property
+    def skipped(self) -> int:
+        """The rows read so far that the output had already."""
+        return sum(step.skipped for step in self._pipeline.steps if isinstance(step, Unfinished))
 
     def summary(self) -> RunSummary:
-        tally = self._output.tally
+        pipeline, tally = self._pipeline, self._sink.tally
+        most = next((step.count for step in pipeline.steps if isinstance(step, RandomRows)), sys.maxsize)
+        total, waits = pipeline.total, [sender.waiting for sender in self._senders]
         return RunSummary(
-            rows=self._input.rows - self._input.skipped + self._output.resumed,
+            rows=min(most, pipeline.limit.rows) * pipeline.copies - self.skipped + self._sink.resumed,
             ok=tally.ok,
             failed=tally.failed,
             truncated=tally.truncated,
-            resumed=self._output.resumed + self._output.carried,
-            prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
-            completion_tokens=self._completion_tokens,
+            resumed=self._sink.resumed + min((answers.carried for answers in pipeline.answers), default=0),
             seconds=time.monotonic() - self._started,
-            first_error=self._first_error,
-            total=self._input.total,
-            waiting=self._why_waiting(),
+            first_error=self.first_error,
+            total=total and min(most, total) * pipeline.copies,
+            waiting=next(filter(None, [*waits, self._dispatcher.obstacle, self._waiting]), None),
+            **{name: sum(sender.tokens[name] for sender in self._senders) for name in _TOKENS},
         )
 
-    def _why_waiting(self) -> str | None:
-        if self._planner.is_sorting:
-            return "sorting the rows by their prefixes"
-        if self._options.update and not (self._rows_sent or self._output.tally.rows):
-            return "comparing the input with the output"
-        return self._dispatcher.obstacle or self._waiting
-
     def final_summary(self) -> RunSummary:
-        notes = self._input.notes + self._input.layout.notes() + self._output.notes
-        said = {"left_out": self._input.left_out, "notes": notes}
-        return self.summary().model_copy(update={"complete": True, "waiting": None, **said})
+        pipeline = self._pipeline
+        notes = [
+            note for step in (pipeline.source, *pipeline.steps) for note in step.notes()
+        ] + self._sink.notes
+        ending = {
+            "complete": not pipeline.limit.left_rows,
+            "cut": self._sink.tally.cut,
+            "removed": pipeline.answers[0].removed if self._sink.is_update else 0,
+            "left_out": pipeline.source.left_out,
+            "notes": notes,
+            "waiting": None,
+        }
+        return self.summary().model_copy(update=ending)
 
     async def keep_notifying(self, on_progress: OnProgress) -> None:
         while on_progress:
@@ -101,14 +91,15 @@ class Progress:
             if self._is_cancelled:
                 raise JobCancelled("this run was cancelled; the same command resumes it")
             await asyncio.sleep(_SURVEY_SECONDS)
-            if not (busy := self._window.busy_models):
+            if not (busy := {model for sender in self._senders for model in sender.window.busy_models}):
                 continue
             try:
                 models = await self._session.store.survey(*busy)
             except Unavailable as error:
                 self._waiting = str(error)
                 continue
-            self._window.observe(models)
+            for sender in self._senders:
+                sender.window.observe(models)
             idle = busy - {model.name for model in models if any(w.state == "ready" for w in model.workers)}
             self._waiting = f"no worker is ready for model {min(idle)}" if idle else None
             if paused := [model.name for model in models if model.paused]:
@@ -118,7 +109,7 @@ class Progress:
 
     async def _keep_reporting(self) -> None:
         """Also while the output is finished, which can take long enough for the run to seem lost."""
-        while not self._output.is_stopping:
+        while not self.is_stopping:
             self._is_cancelled |= await self._send("running")
             await asyncio.sleep(_SURVEY_SECONDS)
 
@@ -135,25 +126,23 @@ class Progress:
             return await self._session.report_run(self._for_the_page(state))
         return False
 
-    def _rows_left(self) -> dict[str, int]:
-        """By model. Unread batch lines are taken to name models in the same shares as those sent so far."""
-        summary, sent = self.summary(), self._rows_sent
-        left = max(summary.total or 0, summary.rows) - summary.ok - summary.failed
-        return {model: math.ceil(left * rows / sent.total()) for model, rows in sent.items()}
-
     def _for_the_page(self, state: RunState) -> RunProgress:
-        summary = self.summary()
+        summary, rows_left = self.summary(), Counter[str]()
+        left = max(summary.total or 0, summary.rows) - summary.ok - summary.failed
+        # Unread batch lines are taken to name models in the same shares as those sent so far.
+        for sent in (sender.rows_sent for sender in self._senders):
+            rows_left.update({model: math.ceil(left * rows / sent.total()) for model, rows in sent.items()})
         return RunProgress(
             id=self._id,
-            name=self._output.place.name,
-            model=self._options.model or ", ".join(sorted(self._rows_sent)),
-            tenant=self._options.tenant or DEFAULT_TENANT,
+            name=self._sink.name,
+            model=", ".join(self._pipeline.models or sorted(rows_left)),
+            tenant=self._tenant or DEFAULT_TENANT,
             state=state,
             started_at=self._started_at,
             total=summary.total,
             ok=summary.ok,
             failed=summary.failed,
-            cause=self._first_error and _QUOTED_ANSWER.sub(r"\1", self._first_error),
-            rows_left=self._rows_left(),
-            is_batch=not self._is_listed,
+            cause=self.first_error and _QUOTED_ANSWER.sub(r"\1", self.first_error),
+            rows_left=rows_left,
+            is_batch=self._is_batch,
         )

@@ -1,10 +1,21 @@
 """What a run has done."""
 
 from collections.abc import Callable
+from typing import Any
 
 from pydantic import Field
 
 from stokehold_core.jobs.results import Record
+
+
+class Preview(Record):
+    """A sample of a run, and a forecast of the whole."""
+
+    sample: list[dict[str, Any]]  # rows of the output, each with its prompts as the models got them
+    rows: int
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: tuple[float, float]  # if the workers' slots are full, and at the sample's own pace
 
 
 class RunSummary(Record):
@@ -27,6 +38,7 @@ class RunSummary(Record):
     removed: int = 0  # rows that an update took out, since they have changed or gone
     left_out: dict[str, str] = Field(default_factory=dict)  # the files that were not read, with the reasons
     notes: list[str] = Field(default_factory=list)  # what else was skipped or changed, in sentences
+    preview: Preview | None = None
     # While it runs:
     total: int | None = None  # the rows expected; an estimate until the input has been read
     waiting: str | None = None  # why nothing moves

@@ -1,1 +1,0 @@
-"""A run's input: files to rows."""

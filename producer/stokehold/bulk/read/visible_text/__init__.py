@@ -1,1 +1,0 @@
-"""The text that a reader of a document sees. These modules run in extract.py, and import only each other."""

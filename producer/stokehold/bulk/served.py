@@ -1,0 +1,154 @@
+"""What only the fleet can tell of a step's model: its task, its chat template and how it counts tokens."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stokehold.bulk.options import PARAMS, ModelOptions, RunOptions
+from stokehold.bulk.sending.dispatch import Dispatcher
+from stokehold.bulk.sinks.checkpoint import Origin
+from stokehold.bulk.steps.model.prompts import as_chat
+from stokehold.bulk.steps.split import TokenBudget
+from stokehold.bulk.steps.split.splitter import Splitter
+from stokehold.session import Session
+from stokehold_core.extras import require_modules
+from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.params import GenerateParams
+from stokehold_core.jobs.requests import Kind, RowsRequest
+from stokehold_core.jobs.results import RowsResult
+from stokehold_core.store.records import Registration
+
+_TASK_OF_KINDS: dict[tuple[str, ...], Kind] = {
+    ("generate",): "generate",
+    ("embed", "pool"): "embed",
+    ("pool",): "pool",
+}
+_ANSWER_SHARE = 4  # with no max_tokens, one part in so many of the model's length is left for the answer
+_CHAT_MARGIN = 8  # tokens: a text's ends may be split otherwise inside a chat template, which may hold a date
+_SHAPE_A_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens", "lora")
+_PROBE = "a"
+
+
+@dataclass(frozen=True)
+class Served:
+    """How a step is served. Batch lines may have no model and no task."""
+
+    model: Registration | None = None
+    task: Kind | None = None
+    is_chat: bool = False
+    budget: TokenBudget | None = None  # for the step whose texts are cut into chunks
+    revision: str | None = None
+    slots: int = 0  # of all the workers that are up
+
+
+def leaves_chat_open(options: RunOptions, name: str, task: Kind | None) -> bool:
+    """A plain run's media are always in a message, and only a plain text can be echoed."""
+    step = options.model_steps[name]
+    if task != "generate" or step.chat is not None or step.system:
+        return False
+    has_media = options.images or options.image_column or options.audio
+    return not ((has_media and not name) or GenerateParams.join(*step.params).echoes)
+
+
+@dataclass
+class Inquiry:
+    """`check` refuses what the run would refuse, and comes before a long wait for a worker."""
+
+    session: Session
+    dispatcher: Dispatcher
+    options: RunOptions
+    earlier: Origin | None
+    check: Callable[[], object]
+    waiting: str | None = None
+
+    async def of_steps(self) -> dict[str, Served]:
+        served = {name: await self._of(name, step) for name, step in self.options.model_steps.items()}
+        name, first = next(iter(served.items()))
+        if self.options.chunk_tokens and first.model and first.task:
+            self.waiting = f"no worker of {first.model.name} has sent its tokenizer"
+            served[name] = replace(first, budget=await self._budget(first, self.options.model_steps[name]))
+        return served
+
+    async def _of(self, name: str, step: ModelOptions) -> Served:
+        if not step.model:
+            return Served(task=step.task)
+        model = await self.session.model(step.model)
+        [status] = await self.session.store.survey(model.name)
+        kinds = tuple(status.engine.kinds) if status.engine else ()
+        task = step.task or _TASK_OF_KINDS.get(kinds)
+        if task and kinds and task not in kinds:
+            raise InvalidRequest(f"model {model.name} cannot {task}; it can {' and '.join(kinds)}")
+        # The model's last known engine would not do: its name may have been given to another model since.
+        engines = [worker.engine for worker in status.workers if worker.engine]
+        is_chat = bool(step.chat)
+        if leaves_chat_open(self.options, name, task):
+            known = {engine.has_chat_template for engine in engines} - {None}
+            is_chat = await self._is_chat(
+                model, self.earlier.settings_of(name) if self.earlier else {}, known
+            )
+        revision = status.engine.revision if status.engine else None
+        return Served(model, task, is_chat, None, revision, sum(engine.slots for engine in engines))
+
+    async def _is_chat(
+        self, model: Registration, earlier: Mapping[str, Any], known: set[bool | None]
+    ) -> bool:
+        """An output goes on as it began. A new one, or one with another model, follows the model."""
+        if earlier.get("task") == "generate" and earlier["model's source"] == model.source:
+            # A run that asked in vain for a chat must not bind the next one.
+            return bool(earlier["chat"] or earlier["system"]) and all(known)
+        if known:
+            return all(known)
+        await asyncio.to_thread(self.check)
+        self.waiting = f"no worker is ready for model {model.name}"
+        # As a task, since a backlog is what wakes a model or scales it from zero.
+        fault = f"model {model.name} did not say if it has a chat template, so give chat or no-chat"
+        result = await self._ask(model.name, RowsRequest("engine", [""]), fault)
+        return bool(_only_output(result)["has_chat_template"])
+
+    async def _budget(self, served: Served, step: ModelOptions) -> TokenBudget:
+        """The run needs none of the model's files."""
+        require_modules("tokenizers")
+        assert served.model
+        assert served.task
+        model, params = served.model.name, PARAMS[served.task].join(*step.params).given()
+        if "input_type" in params:
+            raise InvalidRequest(
+                "a chunk must leave room for its prompt, so give prompt_name, not input_type"
+            )
+        fault = f"cannot cut chunks for model {model}"
+        facts = _only_output(await self._ask(model, RowsRequest("tokenizer", [""], params), fault))
+        splitter = await asyncio.to_thread(Splitter, facts["tokenizer"], facts["lower_case"])
+        tokens = facts["max_model_len"]
+        if served.task == "generate":
+            tokens -= params.get("max_tokens") or tokens // _ANSWER_SHARE
+        if params.get("truncate_prompt_tokens", -1) > 0:
+            tokens = min(tokens, params["truncate_prompt_tokens"])
+        if served.is_chat or step.system:  # less the shortest conversation, as the engine itself writes it
+            shaping = {name: params[name] for name in _SHAPE_A_CHAT if name in params} | {"max_tokens": 1}
+            chat = await self._ask(
+                model, RowsRequest("generate", [as_chat(_PROBE, step.system)], shaping), fault
+            )
+            tokens -= chat.prompt_tokens[0] - splitter.count(_PROBE) + _CHAT_MARGIN
+        elif params.get("add_special_tokens") is not False:
+            tokens -= splitter.count(_PROBE, special=True) - splitter.count(_PROBE)
+        if tokens < 1:
+            raise InvalidRequest(
+                f"model {model} has no room for a chunk: lower max_tokens, or shorten the prompt"
+            )
+        return TokenBudget(facts["tokenizer"], tokens, facts["prefix"], facts["lower_case"])
+
+    async def _ask(self, model: str, request: RowsRequest, fault: str) -> RowsResult:
+        try:
+            result = await self.dispatcher.answer(model, request)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{fault}: {error}") from None
+        await self.dispatcher.free_read()
+        if result.errors:
+            raise InvalidRequest(f"{fault}: {result.errors[0].message}")
+        return result
+
+
+def _only_output(result: RowsResult) -> dict[str, Any]:
+    [output] = filter(None, result.outputs or ())
+    return output

@@ -1,0 +1,202 @@
+"""One step's columns. A row's answer comes from an earlier run if it can, and a new one is saved at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
+
+from stokehold.bulk.batch import IDENTITY, column_of, hash_column, with_columns
+from stokehold.bulk.row_file import Positions, RowFile
+from stokehold.bulk.steps.reuse import OLD, OUTDATED, SAVED, TO_RUN, HashSet, Index, Keys, Mask
+from stokehold_core.jobs.errors import StokeholdError
+
+NOT_WANTED, WAITS = -2, -3  # in place of a position. A row waits for the answer of an equal one.
+
+_ROW_BITS = 40  # of a place; the rest number its source
+
+
+class AnswerStore(Protocol):
+    """What a step needs of the run's sink."""
+
+    @property
+    def is_update(self) -> bool: ...
+
+    def stored(self, step: str, schema: pa.Schema) -> Iterator[pa.Table]: ...
+
+    def save(self, step: str, answers: pa.Table) -> None: ...
+
+    def unhashed_files(self) -> list[str]: ...
+
+    def scratch(self) -> TemporaryDirectory[str]: ...
+
+    def check_revision(self, model: str, revision: str, *, is_adapted: bool) -> None: ...
+
+
+class StepAnswers:
+    """`fields` hold an answer and its error. `samples` counts the samples so far, by their columns."""
+
+    def __init__(
+        self,
+        step: str,
+        fields: Sequence[pa.Field],
+        store: AnswerStore,
+        samples: Mapping[str, int],
+        sources: Iterable[str],
+    ) -> None:
+        self.step, self.store, self.samples = step, store, dict(samples)
+        self.error, self.hash = column_of(step, "error"), hash_column(step)
+        self.schema = pa.schema([*fields, (self.hash, pa.string())])
+        self._with_place = pa.schema([*IDENTITY, *((name, pa.int64()) for name in samples), *self.schema])
+        self._source_numbers = {source: number for number, source in enumerate(sources)}
+        self._scratch: TemporaryDirectory[str] | None = None
+        self._index: Index | None = None
+        self._running = HashSet()
+        self.run = self.carried = self.shared = self.removed = 0  # rows
+
+    def open(self, check_running: Callable[[], None] = lambda: None) -> None:
+        """In a plain run that is no update, the output is the only record."""
+        if self.store.is_update or self.step:
+            self._scratch, self._unhashed = (
+                self.store.scratch(),
+                pa.array(self.store.unhashed_files(), "string"),
+            )
+            self._waiting = RowFile(Path(self._scratch.name, "waiting"))
+            self._load("stored", self.store.stored(self.step, self._with_place), check_running)
+
+    def _load(self, name: str, tables: Iterable[pa.Table], check_running: Callable[[], None]) -> None:
+        def entries() -> Iterator[tuple[Keys, Keys]]:
+            for table in tables:
+                check_running()
+                stands, is_saved = np.asarray(table["stands"]), np.asarray(table["is_saved"])
+                if not (is_useful := stands | ~is_saved).all():
+                    table, stands, is_saved = table.filter(is_useful), stands[is_useful], is_saved[is_useful]
+                self._stored.add(table.select(self.schema.names))
+                kinds = np.select([is_saved, stands], [SAVED, OLD], OUTDATED).astype(np.uint64)
+                yield self._keys(table, _digests(table[self.hash])) + kinds, self._places(table)
+
+        assert self._scratch
+        self._stored = RowFile(Path(self._scratch.name, name))
+        self._index = Index(entries())
+
+    def _places(self, table: pa.Table) -> Keys:
+        sources, numbers = table["source"].combine_chunks().dictionary_encode(), self._source_numbers
+        known = np.array([numbers.setdefault(name, len(numbers)) for name in sources.dictionary.to_pylist()])
+        rows = np.asarray(table["row"])
+        for name, count in self.samples.items():
+            rows = rows * count + np.asarray(table[name].fill_null(0))
+        return np.asarray(
+            (known.astype(np.int64)[np.asarray(sources.indices)] << _ROW_BITS) + rows, np.uint64
+        )
+
+    def _keys(self, table: pa.Table, digests: NDArray[np.bytes_]) -> Keys:
+        """Outside an update no row has moved, and equal rows must not take each other's answers."""
+        keys = digests.view(np.uint64)[::2]
+        if not self.store.is_update:
+            keys = keys ^ self._places(table)
+        elif len(self._unhashed):
+            keys = np.where(pc.is_in(table["source"], self._unhashed), self._places(table), keys)
+        return keys << np.uint64(2)
+
+    def begun(self, hashes: pa.Array, errors: Mapping[int, str]) -> pa.Table:
+        """The columns that `find` and `take` need."""
+        texts = list(map(errors.get, range(len(hashes)))) if errors else pa.nulls(len(hashes), pa.string())
+        return pa.table({self.hash: hashes, self.error: pa.array(texts, pa.string())})
+
+    def find(self, table: pa.Table, are_deterministic: Callable[[], Mask], *, may_wait: bool) -> Positions:
+        """Where each row's answer is. `table` has the hashes, which are null for rows that want none."""
+        is_wanted = np.asarray(table[self.hash].is_valid())
+        if self._index is None:
+            return np.where(is_wanted, TO_RUN, NOT_WANTED)
+        digests, may_share = _digests(table[self.hash]), are_deterministic()
+        found = np.where(is_wanted, self._index.find(self._keys(table, digests), may_share), NOT_WANTED)
+        if may_wait and self.store.is_update:
+            alike = np.flatnonzero((found == TO_RUN) & may_share)
+            found[alike[self._running.add(digests[alike])]] = WAITS
+        self.removed = self._index.unclaimed
+        return found
+
+    def sizes(self, found: Positions) -> NDArray[np.int64]:
+        return np.zeros(len(found), np.int64) if self._index is None else self._stored.sizes(found)
+
+    def take(self, own: pa.Table, found: Positions) -> tuple[pa.Table, Mask]:
+        """The step's columns, and which rows must be run. `own` has their hashes, and errors if any."""
+        answers, must_run = self.table(len(own), {}), found == TO_RUN
+        if (found >= 0).any():
+            answers = self._stored.take(found)
+            # A key is only a part of the hash.
+            must_run |= np.asarray(pc.not_equal(answers[self.hash], own[self.hash]).fill_null(False))
+            self.carried += int(np.count_nonzero((found >= 0) & ~must_run))
+        self.run += int(must_run.sum())
+        errors = pc.coalesce(own[self.error], answers[self.error])
+        return with_columns(answers, pa.table({self.hash: own[self.hash], self.error: errors})), must_run
+
+    def table(self, rows: int, columns: Mapping[str, Any]) -> pa.Table:
+        """With nulls in the columns that are not given."""
+        arrays = [columns[f.name] if f.name in columns else pa.nulls(rows, f.type) for f in self.schema]
+        return pa.table(arrays, schema=self.schema)
+
+    def fill(self, table: pa.Table, indices: Sequence[int], columns: Mapping[str, Any]) -> pa.Table:
+        """Saves the new answers of the rows at these indices, and puts them in the table."""
+        is_whole = len(indices) == len(table)
+        theirs = table if is_whole else table.take(np.asarray(indices, np.int64))
+        new = self.table(len(indices), {**columns, self.hash: theirs[self.hash]})
+        if self._scratch:
+            self.store.save(self.step, with_columns(theirs, new).select(self._with_place.names))
+        if not is_whole:
+            order = np.arange(len(table))
+            order[indices] = len(table) + np.arange(len(indices))
+            new = pa.concat_tables([table.select(self.schema.names).cast(self.schema), new]).take(order)
+        return with_columns(table, new)
+
+    def with_error(self, table: pa.Table) -> pa.Table:
+        """A row's `error` is that of the first step that failed it."""
+        if not self.step or table[self.error].null_count == len(table):
+            return table
+        own = pc.binary_join_element_wise(self.step, table[self.error], ": ")
+        return with_columns(table, pa.table({"error": pc.coalesce(table["error"], own)}))
+
+    def hold(self, table: pa.Table) -> None:
+        self._waiting.add(table)
+
+    def held(self, check_running: Callable[[], None]) -> Iterator[pa.Table]:
+        """The rows that have waited, now that the rows that they equal have been run."""
+        if not (self._scratch and len(self._waiting)):
+            return
+        stored = self.store.stored(self.step, self._with_place)
+        self._load("new", (table.filter(table["is_saved"]) for table in stored), check_running)
+        assert self._index
+        for table in self._waiting.look_up(np.arange(len(self._waiting))):
+            found = self._index.find(self._keys(table, _digests(table[self.hash])), np.ones(len(table), bool))
+            for answers in self._stored.look_up(found) if (found >= 0).all() else [self.table(0, {})]:
+                check_running()
+                rows, table = table[: len(answers)], table[len(answers) :]
+                if not (len(rows) and answers[self.hash].equals(rows[self.hash])):
+                    raise StokeholdError("saved answers have gone; the same command runs them again")
+                self.shared += len(rows)
+                yield with_columns(rows, answers)
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def notes(self) -> list[str]:
+        if not self.store.is_update:
+            return []
+        said = f"{self.step or 'update'}: {self.run:,} rows were run, {self.carried:,} were carried over"
+        return [f"{said}, and {self.shared:,} share the answer of an equal row" if self.shared else said]
+
+
+def hashes_of(contents: Iterable[bytes], is_wanted: Mask | None = None) -> pa.Array:
+    """Outputs store these, so a change to them or to the contents would make every update run every row."""
+    mask = None if is_wanted is None else ~is_wanted
+    return pa.array(list(map(xxh3_128_hexdigest, contents)), pa.string(), mask=mask)
+
+
+def _digests(hashes: pa.ChunkedArray) -> NDArray[np.bytes_]:
+    return np.frombuffer(bytes.fromhex("".join(hashes.fill_null("0" * 32).to_pylist())), "S16")

@@ -1,0 +1,219 @@
+"""OpenAI batch lines: each names its own route and model, and is answered in `vllm run-batch`'s envelope."""
+
+import json
+import uuid
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, chain, pairwise
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+
+from stokehold.bulk.batch import IDENTITY, Batch, Step
+from stokehold.bulk.cells import Cells
+from stokehold.bulk.column_types import JSON, exact_json, json_array
+from stokehold.bulk.sending.rows import Rows, Target
+from stokehold.bulk.sending.sender import Sender
+from stokehold.bulk.steps.model.question import row_contents
+from stokehold.bulk.steps.model.step import names_an_adapter
+from stokehold.openai_format import ROUTES, Call, error_reply, parse
+from stokehold_core.jobs.errors import InvalidRequest, UnknownModel, error_for
+from stokehold_core.jobs.requests import EmbedRequest, Kind, RowsRequest
+from stokehold_core.jobs.results import Failure, RowsResult
+from stokehold_core.jobs.validation import unknown
+from stokehold_core.jobs.vectors import pack_vectors
+from stokehold_core.store.records import Registration
+
+_URLS = {route: url for url, route in ROUTES.items()}
+_NO_STREAMS = "stream must be false: batch lines get whole answers"
+
+
+def holds_batch_lines(columns: list[str], schema: pa.Schema | None) -> bool:
+    return schema is None and "body" in columns and "custom_id" in columns
+
+
+class BadLine(InvalidRequest):
+    """A fault in a line's envelope, for which the Batch API refuses the file. A bad body fails alone."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def model_of(
+    line: dict[str, Any], models: Mapping[str, Registration], chosen: Registration | None
+) -> Registration:
+    """The model that serves this line. Raises BadLine for a fault in its envelope."""
+    url, body = line.get("url"), line.get("body")
+    if not isinstance(line.get("custom_id"), str):
+        raise BadLine("missing_required_parameter", "custom_id is required, as a string")
+    if str(line.get("method", "POST")).upper() != "POST":
+        raise BadLine("invalid_method", "method must be POST")
+    if not isinstance(url, str) or url not in ROUTES:
+        raise BadLine("invalid_url", f"{unknown('url', url, ROUTES)} (urls: {', '.join(ROUTES)})")
+    if not isinstance(body, dict):
+        raise BadLine("missing_required_parameter", "body is required, as an object")
+    if body.get("stream") is True:
+        raise BadLine("invalid_request", _NO_STREAMS)
+    if model := chosen or models.get(str(body.get("model"))):
+        return model
+    raise BadLine("model_not_found", _unknown_model(body.get("model"), models))
+
+
+def _unknown_model(name: object, models: Mapping[str, Registration]) -> str:
+    names = ", ".join(sorted({model.name for model in models.values()}))
+    return f"{unknown('model', name, models)} (models: {names})"
+
+
+def repeated_ids(read: Callable[[], Iterator[Cells]]) -> Iterator[tuple[int | str, BadLine]]:
+    """Each with its line. Hashes take far less memory than ids, so only those that repeat are read again."""
+    hashes = array(
+        "q", (hash(id) for cells in read() for id in cells.values("custom_id") if isinstance(id, str))
+    )
+    distinct, counts = np.unique(hashes, return_counts=True)
+    repeated = set(distinct[counts > 1].tolist())
+    first_lines: dict[str, int | str] = {}
+    for cells in read() if repeated else ():
+        for index, id in enumerate(cells.values("custom_id")):
+            if isinstance(id, str) and hash(id) in repeated:
+                line = cells.lines[index] if cells.lines else index + 1
+                if (first := first_lines.setdefault(id, line)) != line:
+                    said = f"line {line} repeats the custom_id {id!r:.100} of line {first}"
+                    yield line, BadLine("duplicate_custom_id", said)
+
+
+class BatchLines(Step):
+    """`models` are the fleet's, by name and alias. The run's own model, if it has one, serves every line."""
+
+    schema = pa.schema(
+        [*IDENTITY, ("id", "string"), ("custom_id", "string"), ("response", JSON), ("error", JSON)]
+    )
+
+    def __init__(
+        self,
+        models: Mapping[str, Registration],
+        model: Registration | None,
+        sender: Sender,
+        check_revision: Callable[..., None],
+    ) -> None:
+        self._models, self._model, self.sender, self._check_revision = models, model, sender, check_revision
+        self.arrange: Callable[[Iterator[Rows]], Iterator[Rows]] = iter
+
+    def check(self, source: str, read: Callable[[], Iterator[Cells]]) -> None:
+        """Refuse a repeated custom_id, and a file that names no model of the fleet."""
+        bodies = (body for cells in read() for body in cells.values("body") if isinstance(body, dict))
+        names = set()
+        for body in () if self._model else bodies:
+            if (name := str(body.get("model"))) in self._models:
+                break
+            names.add(name)
+        else:
+            if names:
+                advice = "give one of them this alias, or name a model for the run"
+                raise UnknownModel(f"{source}: {_unknown_model(min(names), self._models)}; {advice}")
+        for _, fault in repeated_ids(read):
+            raise InvalidRequest(f"{source}: {fault}")
+
+    def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        pieces = self.arrange(chain.from_iterable(map(self.prompts, batches)))
+        return map(Batch, self.sender.answers((rows for rows in pieces), self))
+
+    def prompts(self, batch: Batch) -> Iterator[Rows]:
+        cells = batch.cells
+        assert cells
+        sizes = np.array(list(map(len, row_contents(cells.data, None, cells.unreadable))))
+        inputs: list[Any] = [None] * len(cells)
+        calls: list[Call | None] = [None] * len(cells)
+        ids: list[str | None] = [None] * len(cells)
+        by_target: dict[Target | None, list[int]] = {}
+        for index, line in enumerate(cells.data):
+            target = None
+            try:
+                if index in cells.unreadable:
+                    raise InvalidRequest(cells.unreadable[index])
+                ids[index] = line["custom_id"] if isinstance(line.get("custom_id"), str) else None
+                target, call = self._parse(line)
+                inputs[index], calls[index] = call.request.input, call
+                if target.kind == "embed":  # count about 4 KiB for each further vector that comes back
+                    sizes[index] += 4096 * (call.request.size - 1)
+            except InvalidRequest as error:
+                inputs[index] = Failure(code="invalid_request", message=f"{cells.line_prefix(index)}{error}")
+            by_target.setdefault(target, []).append(index)
+        table = batch.table.drop_columns("error").append_column("custom_id", pa.array(ids, pa.string()))
+        for target, members in by_target.items():
+            rows = Rows(target, table, inputs, sizes, calls).take(members)
+            yield rows if target else Rows.complete(self._table(rows, rows.inputs))
+
+    def _parse(self, line: dict[str, Any]) -> tuple[Target, Call]:
+        model = model_of(line, self._models, self._model)
+        call = parse(line["url"], line["body"], default_model=model.name, allow_extra=model.allow_extra)
+        if call.streams:
+            raise InvalidRequest(_NO_STREAMS)
+        return Target(model.name, cast("Kind", call.request.kind), getattr(call.request, "task", None)), call
+
+    def pack(self, rows: Rows) -> list[bytes]:
+        assert rows.details
+        return [
+            exact_json({"custom_id": "", "url": _URLS[call.route], "body": call.body})
+            for call in rows.details
+        ]
+
+    def unpack(self, packed: bytes) -> tuple[Any, Call]:
+        _, call = self._parse(json.loads(packed))
+        return call.request.input, call
+
+    def request(self, rows: Rows) -> RowsRequest:
+        """A line with several texts to embed becomes as many rows."""
+        assert rows.target and rows.details
+        inputs: list[Any] = []
+        params: list[Any] = []
+        for call in rows.details:
+            own = call.request.input if isinstance(call.request, EmbedRequest) else [call.request.input]
+            inputs += own
+            params += [call.request.params.given()] * len(own)
+        return RowsRequest(rows.target.kind, inputs, {}, params, rows.target.task)
+
+    def answered(self, rows: Rows, result: RowsResult) -> pa.Table:
+        assert rows.details
+        if result.revision:
+            is_adapted = "+" in result.revision and names_an_adapter(self.request(rows))
+            self._check_revision(result.model, result.revision, is_adapted=is_adapted)
+        if result.outputs is not None:
+            answers = [result.errors.get(index) or output for index, output in enumerate(result.outputs)]
+        else:
+            offsets = accumulate((call.request.size for call in rows.details), initial=0)
+            answers = [_embedded(result, range(start, end)) for start, end in pairwise(offsets)]
+        return self._table(rows, answers, result.revision)
+
+    def failed(self, rows: Rows, failure: Failure) -> pa.Table:
+        return self._table(rows, [failure])
+
+    def _table(self, rows: Rows, answers: list[Any], revision: str | None = None) -> pa.Table:
+        assert rows.details
+        ids, responses, errors = [], [], []
+        for call, answer in zip(rows.details, answers, strict=True):
+            id, error = uuid.uuid4().hex, None
+            if isinstance(answer, Failure):
+                status, body = error_reply(error_for(answer.code, answer.message))
+                error = answer.model_dump()
+            else:
+                status, body = 200, call.reply(id, answer) | {"system_fingerprint": revision}
+            ids.append(f"batch_req_{id}")
+            responses.append({"status_code": status, "request_id": id, "body": body})
+            errors.append(error)
+        source, row, custom_id = rows.table.columns
+        return pa.table(
+            [source, row, ids, custom_id, json_array(responses), json_array(errors)], schema=self.schema
+        )
+
+
+def _embedded(result: RowsResult, span: range) -> Failure | dict[str, Any]:
+    for index in span:
+        if failure := result.errors.get(index):
+            return Failure(code=failure.code, message=f"input[{index - span.start}]: {failure.message}")
+    width = result.widths[span.start] if result.widths else None
+    return {
+        "vectors": pack_vectors(result.vectors[span.start : span.stop, :width]),
+        "usage": {"prompt_tokens": sum(result.prompt_tokens[span.start : span.stop])},
+    }

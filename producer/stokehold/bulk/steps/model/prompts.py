@@ -1,0 +1,265 @@
+"""Where each row's input comes from: a column, a pair of them, or a template."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from string import Formatter
+from typing import Any
+
+import orjson
+
+from stokehold.bulk.batch import NOT_ASKED
+from stokehold.bulk.cells import Cells, find, fold, is_null
+from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.requests import Kind, PoolTask
+from stokehold_core.jobs.validation import unknown
+
+_USUAL = {
+    "generate": ("prompt", "messages", "text_input", "text", "input"),
+    "embed": ("text", "input", "prompt"),
+    "pool": ("text", "input", "prompt", "data"),
+}
+_BESIDE_AN_IMAGE = ("prompt", "text_input", "text", "input")
+QUERIES, DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "text_2")
+_POOLING_BODY = {"data", "model", "priority", "stream"}
+_NAME_IN_BRACES = re.compile(r"(?!(?<=\{)\{[^{}]+\}\})\{([^{}]+)\}")  # {name}, but not {{name}}
+
+
+@dataclass(frozen=True)
+class Wording:
+    task: Kind = "generate"
+    pool_task: PoolTask | None = None
+    column: str | None = None
+    template: str | None = None
+    ask: dict[str, str] = field(default_factory=dict)
+    system: str | None = None
+    is_chat: bool = False  # each text is sent as a user's message
+    media: str | None = None  # the column that has each row's image or recording
+
+
+class Prompts:
+    def __init__(self, wording: Wording, columns: Sequence[str] = ()) -> None:
+        """`columns` are those of the whole input, which settle what the system message's braces mean."""
+        self.wording, self._usual, self._media = wording, _USUAL[wording.task], wording.media
+        self._template = _parse(wording.template, needs_column=not self._media) if wording.template else []
+        self.system_names: list[str] = list(dict.fromkeys(_NAME_IN_BRACES.findall(wording.system or "")))
+        self.system_columns = [name for name in self.system_names if find(name, columns)]
+        self.questions = [_question(wording, name, columns) for name in wording.ask]
+        # The columns that the user named for the input. Without any, the usual names are tried.
+        self.named = [wording.column] if wording.column else [name for _, name in self._template if name]
+        self.named += [name for question in self.questions for name in question.named]
+        self.reads = [*(self.named or (*self._usual, *QUERIES, *DOCUMENTS)), *self.system_columns]
+        if self._media:
+            self.reads.append(self._media)
+
+    def fits(self, columns: list[str]) -> bool:
+        return all(find(name, columns) for name in self._input_columns(columns))
+
+    def check(self, source: str, columns: list[str], keep: Sequence[str] = ()) -> None:
+        listing = f"(columns: {', '.join(map(str, columns))[:500]})"
+        for name in [*self.named, *self.system_columns]:
+            if not find(name, columns):
+                raise InvalidRequest(f"{source}: {unknown('column', name, map(str, columns))} {listing}")
+        if not self.fits(columns):
+            usual = ", ".join(self._usual)
+            raise InvalidRequest(f"{source}: no column is called {usual}; name one as the column {listing}")
+        for name in [*self._input_columns(columns), *self.system_columns, *keep]:
+            if (column := find(name, columns)) and columns.count(column) > 1:
+                raise InvalidRequest(f"{source}: two columns are called {name!r}: rename one")
+
+    def _input_columns(self, columns: list[str]) -> list[str]:
+        if self._media and not self.named:  # an image or a recording needs no words
+            text = None if self._template or self.questions else _first(_BESIDE_AN_IMAGE, columns)
+            return [text] if text else []
+        return self.named or self._pair(columns) or [_first(self._usual, columns) or self._usual[0]]
+
+    def text_column(self, source: str, columns: list[str]) -> str:
+        """The column to cut into chunks: the only one that the prompt holds, or else the usual one."""
+        self.check(source, columns)
+        names = list(dict.fromkeys(self._input_columns(columns)))
+        name = names[0] if len(names) == 1 else _first(("text", *self._usual), names)
+        if name is None or fold(name) == "messages":
+            raise InvalidRequest(
+                f"{source}: chunks are cut from one column of text, and the input is {', '.join(names)}; "
+                "in a template of several columns, call the long one text"
+            )
+        return name
+
+    def frames_of_questions(self, cells: Cells, column: str) -> list[list[list[str]]]:
+        each = (question.frames(cells, column) for question in self.questions or [self])
+        return list(map(list, zip(*each, strict=True)))
+
+    def frames(self, cells: Cells, column: str) -> list[list[str]]:
+        """For each row, the filled template's text before, between and after the places of this column."""
+        cells = replace(cells, unreadable={})  # a bad value fails only the prompts that are built from it
+        frames, columns = [[""] for _ in range(len(cells))], cells.columns if self.system_names else []
+        # What is filled into the system message comes first, and takes room too.
+        names = _NAME_IN_BRACES.findall(self.wording.system or "")
+        system = [("", name) for name in names if find(name, columns)]
+        for literal, name in [*system, *(self._template or [("", column)])]:
+            is_place = name is not None and fold(name) == fold(column)
+            values = cells.shown(name) if name and not is_place else repeat("")
+            for frame, value in zip(frames, values, strict=False):
+                frame[-1] += f"{literal}{value}"
+                if is_place:
+                    frame.append("")
+        return frames
+
+    def of(self, cells: Cells, columns: list[str]) -> list[Any]:
+        """`columns` are the source's. A row with nothing to send is marked as unreadable."""
+        if self.questions:
+            return self._asked(cells, columns)
+        wording, names = self.wording, self._input_columns(columns)
+        if self._media:
+            return list(
+                map(as_chat, self._with_media(cells, self._media, names), self._system_messages(cells))
+            )
+        if self._template:
+            inputs = self._filled(cells)
+        elif len(names) == 2:
+            queries, documents = (_mark_missing(cells, name, cells.values(name)) for name in names)
+            return [{"query": q, "documents": d} for q, d in zip(queries, documents, strict=True)]
+        else:
+            [name] = names
+            inputs = _conversations(cells) if fold(name) == "messages" else cells.values(name)
+            if wording.task == "generate" and not self.named and not all(inputs):
+                # One file may mix rows that have a prompt with rows that have messages.
+                other = cells.values("prompt") if name == "messages" else _conversations(cells)
+                inputs = [alt if alt and not own else own for own, alt in zip(inputs, other, strict=True)]
+            _mark_missing(cells, name, inputs)
+        if wording.task == "pool":
+            return list(map(_plugin_data, inputs))
+        return list(map(as_chat, inputs, self._system_messages(cells))) if wording.is_chat else inputs
+
+    def _asked(self, cells: Cells, columns: list[str]) -> list[list[Any]]:
+        """Each row's prompts. A null spoils only the questions that use it, whose places hold the reason."""
+        rows: list[list[Any]] = [[] for _ in range(len(cells))]
+        views = [replace(cells, unreadable=dict(cells.unreadable)) for _ in self.questions]
+        for question, view in zip(self.questions, views, strict=True):
+            for index, prompt in enumerate(question.of(view, columns)):
+                rows[index].append(
+                    {NOT_ASKED: view.unreadable[index]} if index in view.unreadable else prompt
+                )
+        for index, reason in views[0].unreadable.items():
+            if all(index in view.unreadable for view in views):
+                cells.unreadable[index] = reason
+        return rows
+
+    def _system_messages(self, cells: Cells) -> Iterator[str | None]:
+        _refuse_late_keys(cells, [name for name in self.system_names if name not in self.system_columns])
+        if not self.system_columns:
+            return repeat(self.wording.system)
+        pieces: list[Iterator[str]] = []
+        for number, text in enumerate(_NAME_IN_BRACES.split(self.wording.system or "")):
+            if number % 2 and text in self.system_columns:  # literal texts and names take turns
+                pieces.append(_texts(cells, text, may_be_empty=True))
+            else:
+                pieces.append(repeat(f"{{{text}}}" if number % 2 else text))
+        return map("".join, zip(*pieces, strict=False))
+
+    def _with_media(self, cells: Cells, media: str, names: list[str]) -> Iterator[list[dict[str, Any]]]:
+        texts: list[Any] = [None] * len(cells)
+        if self._template:
+            texts = self._filled(cells)
+        elif names:
+            texts = _mark_missing(cells, names[0], cells.values(names[0]))
+        kind = media.removeprefix("_")
+        for url, text in zip(cells.values(media), texts, strict=True):
+            words = [{"type": "text", "text": text}] if text else []
+            yield [{"role": "user", "content": [{"type": kind, kind: {"url": url}}, *words]}]
+
+    def _pair(self, columns: list[str]) -> list[str]:
+        if self.wording.task != "pool" or self.wording.pool_task not in (None, "score", "rerank"):
+            return []
+        query, documents = _first(QUERIES, columns), _first(DOCUMENTS, columns)
+        return [query, documents] if query and documents else []
+
+    def _filled(self, cells: Cells) -> list[Any]:
+        pieces: list[Any] = []
+        for literal, name in self._template:
+            pieces.append(repeat(literal, len(cells)))
+            if name:
+                # An empty title beside a body is no fault; "passage: " with no text is.
+                pieces.append(_texts(cells, name, may_be_empty=len(set(self.named)) > 1))
+        return list(map("".join, zip(*pieces, strict=False)))
+
+
+def as_chat(input: Any, system: str | None) -> Any:
+    messages = [{"role": "user", "content": input}] if isinstance(input, str) else input
+    if not (system and isinstance(messages, list) and messages):
+        return messages
+    if not isinstance(messages[0], dict) or messages[0].get("role") == "system":
+        return messages  # token ids, or a conversation with a system message of its own
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _question(wording: Wording, name: str, columns: Sequence[str]) -> Prompts:
+    try:
+        return Prompts(replace(wording, ask={}, template=wording.ask[name]), columns)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"ask {name}: {error}") from None
+
+
+def _first(names: tuple[str, ...], columns: list[str]) -> str | None:
+    return next((name for name in names if find(name, columns)), None)
+
+
+def _texts(cells: Cells, name: str, *, may_be_empty: bool) -> Iterator[str]:
+    return map(str, _mark_missing(cells, name, cells.shown(name), may_be_empty=may_be_empty))
+
+
+def _mark_missing(cells: Cells, name: str, values: list[Any], *, may_be_empty: bool = False) -> list[Any]:
+    if set(map(type, values)) == {str} and all(values):  # the usual case, without a loop in Python
+        return values
+    for index, value in enumerate(values):
+        if is_null(value):
+            cells.unreadable.setdefault(index, f"{name} is missing or null")
+        elif isinstance(value, str | list | dict) and not value and not may_be_empty:
+            cells.unreadable.setdefault(index, f"{name} is empty")
+    return values
+
+
+def _refuse_late_keys(cells: Cells, names: list[str]) -> None:
+    """A JSON file's columns are those of its first rows, which were sent with these braces as text."""
+    if not (names and isinstance(cells.data, list)):
+        return
+    keys = cells.columns
+    for name in (name for name in names if find(name, keys)):
+        reason = f"the system message names {name}, which the first rows lack: give it to every row"
+        for index, value in enumerate(cells.typed_values(name)):
+            if not is_null(value):
+                cells.unreadable.setdefault(index, reason)
+
+
+def _conversations(cells: Cells) -> list[Any]:
+    """A CSV cell holds its messages as JSON."""
+    conversations = cells.values("messages")
+    for index, value in enumerate(conversations):
+        if isinstance(value, str) and value:
+            try:
+                conversations[index] = orjson.loads(value)
+            except orjson.JSONDecodeError as error:
+                cells.unreadable.setdefault(index, f"messages is not valid JSON ({error.msg})")
+    return conversations
+
+
+def _plugin_data(input: Any) -> Any:
+    """GuideLLM's rows hold a whole body for /pooling, of which the plugin wants the data."""
+    if isinstance(input, dict) and isinstance(input.get("data"), dict) and input.keys() <= _POOLING_BODY:
+        return input["data"]
+    return input
+
+
+def _parse(template: str, *, needs_column: bool) -> list[tuple[str, str | None]]:
+    """Each literal text, with the column that follows it."""
+    advice = "write a column as {name}, and a brace itself as {{ or }}"
+    try:
+        pieces = list(Formatter().parse(template))
+    except ValueError as error:
+        raise InvalidRequest(f"template: {error}; {advice}") from None
+    if any(name == "" or spec or conversion for _, name, spec, conversion in pieces):
+        raise InvalidRequest(f"template: {advice}")
+    if needs_column and not any(name for _, name, _, _ in pieces):
+        raise InvalidRequest(f"template: it names no column; {advice}")
+    return [(literal, name) for literal, name, _, _ in pieces]

@@ -1,0 +1,223 @@
+"""What one step asks a model about each row, and the columns that the answers fill."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from stokehold.bulk.batch import IDENTITY, NOT_ASKED, ROW_HASH, Batch, column_of
+from stokehold.bulk.cells import Cells, find
+from stokehold.bulk.column_types import JSON, free_name, json_array
+from stokehold.bulk.sending.rows import Rows, Target
+from stokehold.bulk.steps.answers import StepAnswers, hashes_of
+from stokehold.bulk.steps.carry import cells_of
+from stokehold.bulk.steps.columns import AnswerColumns
+from stokehold.bulk.steps.condition import Condition
+from stokehold.bulk.steps.model.prompts import Prompts
+from stokehold.bulk.steps.model.question_order import QuestionOrder
+from stokehold.bulk.steps.reuse import Mask
+from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.params import GenerateParams
+from stokehold_core.jobs.results import Failure, RowsResult
+
+PROMPT = "prompt"  # a preview's column
+
+
+def params_column(task: str) -> str:
+    return "sampling_params" if task == "generate" else "pooling_params"
+
+
+def one_pass_share(params: Mapping[str, Any]) -> int:
+    """Scoring has an output for each token of the prompt, so its tasks are smaller than those of labels."""
+    is_scoring = params.get("echo") or "prompt_logprobs" in params
+    return 4 if params.get("labels") else 16 if is_scoring and params.get("max_tokens", 2) <= 1 else 0
+
+
+class Titles(NamedTuple):
+    """What the output calls the columns of a step's answers."""
+
+    fields: list[pa.Field]
+    fixed: dict[str, str]
+    typed: dict[str, str]  # of those that are drawn from the answer
+
+    @classmethod
+    def of(cls, step: str, columns: AnswerColumns, reserved: list[str], *, shows_prompt: bool) -> "Titles":
+        """A named step's answer has its name. With labels, that is the label."""
+        answer, *details = columns.fixed
+        shown = [pa.field(PROMPT, JSON)] if shows_prompt else []
+        fixed = {field.name: column_of(step, field.name) for field in (*shown, *details)}
+        fixed[answer.name] = step or answer.name
+        taken, typed = [*fixed, *reserved, *(field.name for field in (*IDENTITY, ROW_HASH))], {}
+        drawn = columns.typed[1:] if step and "labels" in columns.settings else columns.typed
+        for field in drawn:
+            taken.append(free_name(field.name, "output_", taken))
+            typed[field.name] = column_of(step, taken[-1])
+        fields = [field.with_name(fixed[field.name]) for field in (*shown, answer)]
+        fields += [field.with_name(typed[field.name]) for field in drawn]
+        return cls(fields + [field.with_name(fixed[field.name]) for field in details], fixed, typed)
+
+
+@dataclass
+class Question:
+    target: Target
+    prompts: Prompts
+    params: dict[str, Any]
+    columns: AnswerColumns
+    titles: Titles
+    answers: StepAnswers
+    source_columns: Mapping[str, list[str]]  # in a plain run, by source
+    condition: Condition | None = None  # this and the next are for named steps
+    reads: Mapping[str, str] | None = None  # the table's column for each name that the prompt may use
+
+    def __post_init__(self) -> None:
+        self._order = QuestionOrder(self.prompts)
+
+    def prepare(self, batch: Batch) -> Rows:
+        """Their table has only each row's hash, or else why it cannot be sent, if it was to be."""
+        if self.reads is None:
+            cells, columns = batch.cells, self.source_columns[batch.table["source"][0].as_py()]
+        else:
+            cells, columns = cells_of(batch.table, self.reads), list(self.reads)
+        assert cells
+        inputs = self.prompts.of(cells, columns)
+        cells.mark_non_finite(inputs)
+        if self.target.kind == "generate":
+            self._order.look_at(replace(cells, unreadable={}))  # which must fail no row
+        params = self._own_params(cells, batch.table)
+        contents = row_contents(inputs, params, cells.unreadable)
+        sizes = np.fromiter(map(len, contents), np.int64, len(contents))
+        if (samples := self._samples(batch.table)) is not None:
+            contents = [b"%b\n%d" % pair for pair in zip(contents, samples, strict=True)]
+        is_wanted, errors = (
+            self.condition.apply(batch.table) if self.condition else (np.ones(len(cells), bool), {})
+        )
+        errors |= {at: cells.line_prefix(at) + why for at, why in cells.unreadable.items() if is_wanted[at]}
+        is_wanted[list(errors)] = False
+        return Rows(
+            self.target, self.answers.begun(hashes_of(contents, is_wanted), errors), inputs, sizes, params
+        )
+
+    def _samples(self, table: pa.Table) -> list[int] | None:
+        column = column_of(self.answers.step, "sample")
+        return table[column].to_pylist() if column in self.answers.samples else None
+
+    def _own_params(self, cells: Cells, table: pa.Table) -> list[Any] | None:
+        column = params_column(self.target.kind)
+        params = cells.values(column) if find(column, cells.columns) else None
+        cells.mark_non_finite(params or [])
+        if not (self.answers.step and self.target.kind == "generate"):
+            return params
+        # Parsed, so that they can be joined with those of a step that shares the task, and with a seed.
+        params = params or [None] * len(cells)
+        for index, given in enumerate(params):
+            try:
+                params[index] = None if given is None else GenerateParams.join(given).given()
+            except InvalidRequest as error:
+                cells.unreadable.setdefault(index, str(error))
+                params[index] = None
+        for index, sample in enumerate(self._samples(table) or ()):
+            own = params[index] or {}
+            if (seed := own.get("seed", self.params.get("seed"))) is not None:  # or all would be the same
+                params[index] = own | {"seed": seed + sample}
+        return params if any(params) else None
+
+    def are_deterministic(self, rows: Rows) -> Mask:
+        """Whether equal rows would get equal answers. With no temperature given, a model may sample."""
+        if self.target.kind != "generate":
+            return np.ones(len(rows), bool)
+        return np.array([self._is_greedy(params) for params in rows.details or [None] * len(rows)], bool)
+
+    def _is_greedy(self, own: Any) -> bool:
+        try:
+            return (self.params if own is None else GenerateParams.join(self.params, own).given()).get(
+                "temperature"
+            ) == 0
+        except InvalidRequest:  # the worker will fail the row, and say why
+            return False
+
+    def read(self, inputs: list[Any], result: RowsResult) -> dict[str, Any]:
+        """The columns of these rows' answers."""
+        shown = _prompts_shown(inputs, result) if PROMPT in self.titles.fixed else None
+        if names := list(self.prompts.wording.ask):
+            result = _by_row(result, names, [prompt for row in inputs for prompt in row])
+        answers = self.columns.read(inputs, result)
+        errors = answers.errors | {index: failure.message for index, failure in result.errors.items()}
+        truncated = np.zeros(len(inputs), bool)
+        truncated[[index for index in result.truncated if index not in result.errors]] = True
+        fixed = answers.fixed | {"prompt_tokens": result.prompt_tokens, "truncated": truncated, PROMPT: shown}
+        fixed["error"] = list(map(errors.get, range(len(inputs))))
+        typed = {title: answers.typed[name] for name, title in self.titles.typed.items()}
+        return {title: fixed[name] for name, title in self.titles.fixed.items()} | typed
+
+    def notes(self) -> list[str]:
+        notes = self._order.notes() + self.columns.notes()
+        return [f"{self.answers.step}: {note}" if self.answers.step else note for note in notes]
+
+
+def row_contents(inputs: list[Any], params: list[Any] | None, unreadable: dict[int, str]) -> list[bytes]:
+    """What each row sends: a line of JSON for its input, then its own parameters if it has any."""
+
+    def encoded(index: int, value: Any) -> bytes:
+        try:
+            return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
+        except orjson.JSONEncodeError as error:
+            unreadable.setdefault(index, f"the row cannot be written as JSON: {error}")
+            return b""
+
+    # Adding the line end also copies each text out of orjson's large buffer, which would be slow to hold.
+    contents = [encoded(index, input) + b"\n" for index, input in enumerate(inputs)]
+    for index, own in enumerate(params or ()):
+        if own is not None:
+            contents[index] += encoded(index, own)
+    return contents
+
+
+def is_asked(prompt: Any) -> bool:
+    return prompt is not None and not (isinstance(prompt, dict) and NOT_ASKED in prompt)
+
+
+def part_of(result: RowsResult, indices: Sequence[int | None]) -> RowsResult:
+    """The result for these of its prompts. None stands for one that was not sent."""
+    outputs, truncated = result.outputs or [], set(result.truncated)
+    part = {
+        "outputs": [None if index is None else outputs[index] for index in indices],
+        "prompt_tokens": [0 if index is None else result.prompt_tokens[index] for index in indices],
+        "errors": {at: result.errors[index] for at, index in enumerate(indices) if index in result.errors},
+        "truncated": [at for at, index in enumerate(indices) if index in truncated],
+    }
+    return result.model_copy(update=part)
+
+
+def _by_row(result: RowsResult, names: list[str], prompts: list[Any]) -> RowsResult:
+    """With `ask`, a row has the error of its first question that failed, and keeps its other answers."""
+    errors: dict[int, Failure] = {}
+    for index, prompt in enumerate(prompts):
+        row, question = divmod(index, len(names))
+        if index in result.errors or not is_asked(prompt):
+            why = (
+                result.errors[index].message
+                if is_asked(prompt)
+                else f"{NOT_ASKED}, since {prompt[NOT_ASKED]}"
+            )
+            errors.setdefault(row, Failure(code="invalid_request", message=f"{names[question]}: {why}"))
+    by_row = {
+        "errors": errors,
+        "prompt_tokens": np.reshape(result.prompt_tokens, (-1, len(names))).sum(axis=1).tolist(),
+        "truncated": [index // len(names) for index in result.truncated],
+    }
+    return result.model_copy(update=by_row)
+
+
+def _prompts_shown(inputs: list[Any], result: RowsResult) -> pa.Array:
+    """As the engine wrote them out, with the chat template, where it has said."""
+    texts = [output and output.get("choices", [{}])[0].get("prompt_text") for output in result.outputs or ()]
+    each = len(texts) // len(inputs)
+    written = [texts[row * each : (row + 1) * each] for row in range(len(inputs))]
+    shown = [
+        input if not any(own) else own if each > 1 else own[0]
+        for input, own in zip(inputs, written, strict=True)
+    ]
+    return json_array(shown)

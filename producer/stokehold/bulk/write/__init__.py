@@ -1,1 +1,0 @@
-"""A run's output: rows to files, safely against a kill."""
