@@ -13,7 +13,7 @@ from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store.records import JobRecord
-from stokehold_core.store.store import unknown_job
+from stokehold_core.store.store import Store, unknown_job
 from stokehold_gateway.auth import Caller
 from stokehold_gateway.batches.service import BatchService
 from stokehold_gateway.http.errors import HttpError
@@ -31,7 +31,7 @@ class Context:
         self.caller: Caller = state.keys.identify(request)
         self.tenant = self.caller.tenant
         self.session: RedisSession = self.gateway.session
-        self.store = self.session.store
+        self.store: Store = self.session.store
 
     async def spend(self) -> None:
         """Count a request that submits work against its tenant's rate, or refuse it."""

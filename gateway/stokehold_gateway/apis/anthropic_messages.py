@@ -76,7 +76,7 @@ def _assistant_message(blocks: _Blocks) -> Json:
             case "redacted_thinking":  # only Anthropic can read it
                 pass
             case "tool_use":
-                arguments = json.dumps(object_in(block, "input"))
+                arguments = json.dumps(object_in(block, "input"))  # with the spaces that models write
                 function = {"name": _string(block, "name", where), "arguments": arguments}
                 call = {"id": _string(block, "id", where), "type": "function", "function": function}
                 message.setdefault("tool_calls", []).append(call)
