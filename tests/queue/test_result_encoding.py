@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.requests import parse_request
+from stokehold_core.jobs.requests import RowsRequest, parse_request
 from stokehold_core.jobs.vectors import unpack_vectors
 from stokehold_worker.tasks import encoding
 
@@ -64,3 +64,11 @@ async def test_a_result_over_the_limit_fails_its_job(monkeypatch):
     monkeypatch.setattr(encoding, "MAX_RESULT_BYTES", 1000)
     with pytest.raises(InvalidRequest, match="over the limit of 1000"):
         await stored("embed", {"vectors": VECTORS})
+
+
+@pytest.mark.parametrize(
+    ("of", "counted"), [("embed", {"succeeded": 1}), ("engine", None), ("tokenizer", None)]
+)
+async def test_a_question_about_the_model_counts_as_no_row(of, counted):
+    outcome = await encoding.encode_result("id", RowsRequest(of, [""]), {"usage": USAGE, "errors": {}})
+    assert outcome.rows == counted

@@ -34,7 +34,7 @@ async def encode_result(job_id: str, request: Request, result: dict[str, Any]) -
 
 
 def _rows(request: Request, result: dict[str, Any]) -> dict[str, int] | None:
-    if not isinstance(request, RowsRequest) or request.of == "tokenizer":
+    if not isinstance(request, RowsRequest) or request.of in ("tokenizer", "engine"):
         return None
     failed = Counter(failure["code"] for failure in result["errors"].values())
     return failed + Counter(succeeded=request.size - failed.total())
