@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import EngineDead
 from stokehold_worker.engine.vllm import packed
 from stokehold_worker.engine.vllm.packed.batcher import Head
+from stokehold_worker.engine.vllm.packed.check import find_difference
 from tests.vllm.conftest import MINI
 from tests.vllm.in_process import (
     TEXTS,
@@ -153,9 +155,10 @@ async def attach(engine, ordinary=None):
     """A second packed path on the same engine."""
     samples = [await engine._pooler._tokenizer.encode(TEXTS[:2], Params(), 0)]
     model = ModelSettings(name="mini", model=MINI)
-    return await packed.attach(
-        engine._llm, model, "embed", samples, ordinary or engine._pooler._ordinary_outputs
+    check = partial(
+        find_difference, ordinary or engine._pooler._ordinary_outputs, samples, engine._llm.model_config
     )
+    return await packed.attach(engine._llm, model, "embed", check)
 
 
 async def test_vectors_that_differ_at_start_turn_the_packed_path_off(bert, log):

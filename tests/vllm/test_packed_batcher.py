@@ -33,7 +33,7 @@ class Device:
             self.batches.append(firsts.tolist())
             self.sizes.append(len(ids))
             vectors = np.stack([firsts, lengths], 1).astype(np.float32)
-            widths = [dimensions or 2 for count, _, dimensions in heads for _ in range(count)]
+            widths = [head.dimensions or 2 for count, head in heads for _ in range(count)]
             outputs = b"".join(
                 vector[:width].tobytes() for vector, width in zip(vectors, widths, strict=True)
             )
@@ -86,7 +86,7 @@ async def test_requests_that_ask_the_pooler_for_different_things_share_a_batch()
     tasks = [submit(batcher, {1: 5}), submit(batcher, {2: 5}), submit(batcher, {3: 5, 4: 5}, dimensions=1)]
     outputs = await asyncio.gather(*tasks, submit(batcher, {5: 5}))
     assert [output.tolist() for output in outputs] == [[[1, 5]], [[2, 5]], [[3], [4]], [[5, 5]]]
-    assert device.heads == [[(2, True, None), (2, True, 1), (1, True, None)]]
+    assert device.heads == [[(2, Head(True)), (2, Head(True, 1)), (1, Head(True))]]
 
 
 async def test_batches_are_cut_by_tokens_and_a_longer_text_runs_alone():
@@ -172,3 +172,27 @@ def test_every_text_gets_its_own_vector(requests, tokens, depth):
         assert [vectors.tolist() for vectors in await asyncio.gather(*tasks)] == expected
 
     asyncio.run(run())
+
+
+def sharing(batcher, prefix, owns, salt=""):
+    """Texts that begin with 100 of the token `prefix`, and end with five of their own."""
+    ids, lengths = (
+        np.array([[prefix] * 100 + [own] * 5 for own in owns], np.int32),
+        np.full(len(owns), 105, np.int32),
+    )
+    return batcher.run(Encoded(ids.ravel(), lengths, lengths), Head(salt=salt), 0)
+
+
+@pytest.mark.parametrize(
+    ("requests", "batches"),
+    [
+        ([(1, range(100))], [[1] * 60, [1] * 40]),
+        ([(1, [2]), (1, [3]), (1, [4], "another tenant")], [[1, 1, 1]]),
+        ([(1, [2]), (1, [3], "another tenant")], [[1], [1]]),
+        ([(1, range(20)), (1, range(20, 30)), (2, range(40))], [[1] * 30, [2] * 40]),
+    ],
+)
+async def test_a_batch_counts_a_shared_prefix_once_and_grows_to_repay_it(requests, batches):
+    batcher = Batcher((device := Device(seconds_per_token=1)).step, 2, Pace(1, 0.03, 128, 1024), shares=True)
+    await asyncio.gather(*(sharing(batcher, *request) for request in requests))
+    assert device.batches == batches

@@ -23,7 +23,7 @@ from tests.vllm.in_process import (
     unit,
 )
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+pytestmark = pytest.mark.vllm
 
 LONG = "A stokehold is the room where a ship's boilers are kept fed, day and night. " * 12
 PAIRS = {"query": "what do bees make", "documents": TEXTS}
@@ -68,6 +68,7 @@ def add_projector(folder, pooling):
     return lambda pooled: np.tanh(pooled @ weight.T + bias)
 
 
+@pytest.mark.slow
 async def test_roberta_with_cls_pooling_matches_transformers_until_its_engine_dies(tmp_path):
     save_first_layer("FacebookAI/roberta-base", tmp_path)
     texts = [*TEXTS, " word" * 510]  # the last reaches the model's last position
@@ -88,6 +89,7 @@ async def test_roberta_with_cls_pooling_matches_transformers_until_its_engine_di
             await waiting
 
 
+@pytest.mark.slow
 async def test_xlm_r_with_last_token_pooling_and_a_projector_matches_transformers(tmp_path):
     save_first_layer("FacebookAI/xlm-roberta-base", tmp_path)
     last_states = np.array([states[-1] for states in hidden_states(tmp_path, TEXTS)])
@@ -101,6 +103,7 @@ async def test_xlm_r_with_last_token_pooling_and_a_projector_matches_transformer
         await assert_paths_agree(engine, TEXTS, truncate_prompt_tokens=5, dimensions=8, normalize=False)
 
 
+@pytest.mark.slow
 async def test_modernbert_matches_transformers_past_its_window(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
@@ -131,13 +134,20 @@ async def test_gemma_matches_transformers_past_its_window_and_with_its_own_promp
     assert np.linalg.norm(plain.vectors - prompted.vectors, axis=1).min() > 0.01
 
 
-async def test_qwen3_which_is_causal_matches_transformers(tmp_path):
+@pytest.mark.slow
+async def test_qwen3_which_is_causal_matches_transformers_and_runs_a_shared_prompt_once(tmp_path):
     tiny_models.qwen3(tmp_path)
-    expected = unit(np.array([states[-1] for states in hidden_states(tmp_path, TEXTS)]))
+    prompted = [TEXTS[3] + text for text in TEXTS[:3] * 4]
+    expected = unit(np.array([states[-1] for states in hidden_states(tmp_path, TEXTS + prompted)]))
     async with started(tmp_path, runner="pooling") as engine:
-        np.testing.assert_allclose((await assert_paths_agree(engine, TEXTS)).vectors, expected, atol=1e-4)
+        plain, batcher = await assert_paths_agree(engine, TEXTS), engine._pooler.packed.batcher
+        before = batcher.tokens
+        shared = await assert_paths_agree(engine, prompted)  # more than one pass could take, if not shared
+        assert batcher.tokens - before < sum(shared.prompt_tokens) / 4
+    np.testing.assert_allclose(np.concatenate([plain.vectors, shared.vectors]), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 async def test_a_causal_model_ends_an_input_of_its_full_length_that_takes_several_steps(tmp_path):
     tiny_models.qwen3(tmp_path)
     [states] = hidden_states(tmp_path, [LONG])
@@ -147,6 +157,7 @@ async def test_a_causal_model_ends_an_input_of_its_full_length_that_takes_severa
     np.testing.assert_allclose(answer.vectors, unit(states[-1:]), atol=1e-4)
 
 
+@pytest.mark.slow
 async def test_a_qwen3_reranker_writes_pairs_into_its_template(tmp_path):
     tiny_models.qwen3(tmp_path, labels=1)
     template = "Query: {{ messages[0]['content'] }}\nDocument: {{ messages[1]['content'] }}\nRelevant?"
@@ -154,6 +165,9 @@ async def test_a_qwen3_reranker_writes_pairs_into_its_template(tmp_path):
     expected = logits_of(tmp_path, written).sigmoid()[:, 0].tolist()
     async with started(tmp_path, chat_template=template) as engine:
         assert (await assert_scores_agree(engine, PAIRS)).data == pytest.approx(expected, abs=1e-4)
+        batcher, many = engine._pooler.packed.batcher, {"query": TEXTS[3], "documents": TEXTS[:3] * 2}
+        before, shared = batcher.tokens, await assert_scores_agree(engine, many)
+        assert batcher.tokens - before < sum(shared.prompt_tokens) / 2
         long = {"query": "bees", "documents": [LONG]}
         cut = await pool(
             engine, long, truncate_prompt_tokens=len(kept := "Query: bees\nDocument: A stoke\nRelevant?") + 1
@@ -161,6 +175,7 @@ async def test_a_qwen3_reranker_writes_pairs_into_its_template(tmp_path):
     assert cut.data == pytest.approx(logits_of(tmp_path, [kept]).sigmoid()[:, 0].tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 async def test_a_cross_encoder_matches_transformers_and_vllms_handler_with_every_parameter():
     logits = logits_of(RANK, [PAIRS["query"]] * len(TEXTS), TEXTS)[:, 0]
     awkward = [*TEXTS[:3], "word " * 600, "a [SEP] b"]
@@ -186,6 +201,7 @@ async def test_a_cross_encoder_matches_transformers_and_vllms_handler_with_every
         assert engine._pooler.packed.batcher.batches == before + 1
 
 
+@pytest.mark.slow
 async def test_a_classifier_matches_transformers():
     model = "cross-encoder/nli-MiniLM2-L6-H768"  # RoBERTa, which tells whether one sentence implies another
     texts = [f"A man eats a pizza.</s></s>{claim}" for claim in ("A man eats food.", "The man is asleep.")]

@@ -5,19 +5,21 @@ InvalidRequest for bad input and EngineDead when the engine is gone; any other e
 fails that one request as an engine error.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import EmbedRequest, GenerateRequest, PoolRequest
 from stokehold_core.jobs.results import Choice, Labelled, Logprob, Transcript, Usage
 from stokehold_core.jobs.status import DEFAULT_TENANT, EngineInfo
 
 # A streamed piece of one choice: those fields of `Choice` that it sets, as strict JSON values.
 Delta = dict[str, Any]
+Fields = dict[str, Any]  # of a result, as JSON values or NumPy arrays
 
 
 class StartFailure(Exception):
@@ -112,3 +114,12 @@ class Engine(Protocol):
     async def wake(self) -> None: ...
 
     async def close(self) -> None: ...
+
+
+class OnePassEngine(Engine, Protocol):
+    """A generator whose `info` says `packed`."""
+
+    async def in_one_pass(
+        self, inputs: list[Any], params: GenerateParams, context: Context
+    ) -> Iterator[Fields | None]:
+        """For checked inputs whose parameters `may_take_one_pass`. None leaves an input to `generate`."""

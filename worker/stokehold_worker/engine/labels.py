@@ -1,93 +1,149 @@
 """What a label's probability is: that of the model writing all of the label next, in any of its spellings.
 
-The spellings' tokens form a tree. An engine answers the tree's questions, and the sums are made here.
+The spellings' tokens form a tree. An engine gives the logprob of each node after its parent, and the sums are
+made here, for many prompts at once: `logprobs` has a row for each prompt and a column for each node.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import MAX_LABEL_TOKENS
-from stokehold_core.jobs.results import Labelled
+
+Array = NDArray[Any]
+
+_NEGLIGIBLE = 0.001  # pruning moves no label's share by more than this
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    """The tokens on the way from the root. They spell `label`, or only begin a spelling."""
-
-    children: dict[int, "Node"] = field(default_factory=dict)
-    label: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    """After the prompt and `written`, how likely is each token of `options`?"""
+class Question(NamedTuple):
+    """After the prompt and `written`, how likely is each token of `options`? They map to their nodes."""
 
     written: list[int]
-    options: dict[int, Node]
+    options: dict[int, int]
 
 
 class LabelTree:
+    """Its nodes are numbered in depth-first order. A branch is a first token, with all below it."""
+
     def __init__(self, labels: Sequence[str], encode: Callable[[str], list[int]], after_space: bool) -> None:
-        self._labels, self._root = labels, Node()
-        self.longest = tokens = 0
-        for label, spelling in _spellings(labels, after_space):
-            ids = encode(spelling)
-            self.longest, tokens = max(self.longest, len(ids)), tokens + len(ids)
-            if tokens > MAX_LABEL_TOKENS:
-                raise InvalidRequest(f"the labels' spellings are over the limit of {MAX_LABEL_TOKENS} tokens")
-            node = self._root
-            for token in ids:
-                node = node.children.setdefault(token, Node())
-            if spelling == label and (node.label or not ids):
-                other = repr(node.label) if ids else "an empty text"
-                raise InvalidRequest(f"to this model, the label {label!r:.100} is the same as {other:.100}")
-            node.label = node.label or label
+        self._labels = labels
+        owners, self.label_tokens = _owners(labels, encode, after_space)
+        nodes: list[tuple[int, int, int]] = []
+        path: list[int] = []
+        spelt: dict[int, int] = {}  # the label of each node that ends a spelling
+        shorter = []  # for each of those, the label of the longest other spelling that begins it, or -1
+        for before, ids in pairwise([(), *sorted(owners)]):
+            while ids[: len(path)] != before[: len(path)]:
+                path.pop()
+            shorter.append(next((spelt[node] for node in reversed(path) if node in spelt), -1))
+            for token in ids[len(path) :]:
+                nodes.append((token, len(path), path[-1] if path else -1))
+                path.append(len(nodes) - 1)
+            spelt[path[-1]] = owners[ids]
+        self.tokens, self.depths, self._parents = np.array(nodes, np.int32).T
+        self.longest = int(self.depths.max()) + 1
+        self._ends, self._owners, self._shorter = map(np.array, (list(spelt), list(spelt.values()), shorter))
+        self._levels = [np.flatnonzero(self.depths == depth) for depth in range(self.longest)]
+        self._branch_of = np.cumsum(self.depths == 0) - 1
+
+        has_children = np.append(np.diff(self.depths) > 0, False)
+        self.branch_costs = np.bincount(self._branch_of, has_children).astype(int)  # in tokens to run
+        is_fork = np.bincount(self._parents[has_children] + 1, minlength=len(nodes) + 1)[1:] > 1
+        self.most_forks = int(self._down(is_fork[None].astype(int)).max())  # on one path, of those tokens
 
     def questions(self, most_options: int) -> Iterator[Question]:
         """The first is about the prompt alone. No question depends on another's answer."""
-        branches: list[tuple[list[int], Node]] = [([], self._root)]
-        while branches:
-            written, node = branches.pop()
-            children = list(node.children.items())
-            for start in range(0, len(children), most_options):
-                yield Question(written, dict(children[start : start + most_options]))
-            branches += [([*written, token], child) for token, child in children]
+        tokens, parents = self.tokens.tolist(), self._parents.tolist()
+        children: dict[int, list[tuple[int, int]]] = {}
+        for node, parent in enumerate(parents):
+            children.setdefault(parent, []).append((tokens[node], node))
+        for node, options in children.items():
+            written: list[int] = []
+            while node >= 0:
+                written, node = [tokens[node], *written], parents[node]
+            for start in range(0, len(options), most_options):
+                yield Question(written, dict(options[start : start + most_options]))
 
-    def choose(self, logprobs: Mapping[Node, float]) -> Labelled:
-        """`logprobs` has the answer for each option of each question."""
-        spellings = list(self._scored_spellings(logprobs))
-        best = max(logprob for _, logprob, _ in spellings)  # the unit, as a long label's would round to 0
-        weights = dict.fromkeys(self._labels, 0.0)
-        for label, logprob, shorter in spellings:
-            weights[label] += math.exp(logprob - best)
-            if shorter:  # a continuation counts only for the longest spelling that it begins with
-                weights[shorter] -= math.exp(logprob - best)
-        if not all(map(math.isfinite, weights.values())):
-            raise ArithmeticError("the model gave the labels no probability")
-        weights = {label: max(weight, 0.0) for label, weight in weights.items()}
-        total = sum(weights.values())
-        return Labelled(
-            label=max(weights, key=weights.__getitem__),
-            probs={label: weight / total for label, weight in weights.items()},
-            coverage=min(total * math.exp(best), 1.0),
-        )
+    def worth_asking(self, logprobs: Array, known: Array, room: int) -> Array:
+        """The nodes of the likeliest branches that are not yet `known`, up to `room` tokens to run.
 
-    def _scored_spellings(self, logprobs: Mapping[Node, float]) -> Iterator[tuple[str, float, str | None]]:
-        """Each one's label and logprob, and the label of the longest other spelling that begins it."""
-        branches: list[tuple[Node, float, str | None]] = [(self._root, 0.0, None)]
-        while branches:
-            node, logprob, shorter = branches.pop()
-            if node.label and node is not self._root:
-                yield node.label, logprob, shorter
-                shorter = node.label
-            branches += [(child, logprob + logprobs[child], shorter) for child in node.children.values()]
+        None, once all those branches together are negligible beside what the labels are known to hold.
+        """
+        firsts = self._levels[0]
+        is_open = ~known[:, np.append(firsts[1:], len(self.tokens)) - 1]
+        masses = np.exp(logprobs[:, firsts]) * is_open
+        order = np.argsort(-masses)
+        left = np.take_along_axis(masses, order, 1)[:, ::-1].cumsum(1)[:, ::-1]
+        # The likely branches will add to the coverage. If they add less than this, there is another round.
+        expected = np.fmax(self._shares(logprobs)[1], left[:, 0] / 2)
+        is_worth = (left > _NEGLIGIBLE * expected[:, None]) & (self.branch_costs[order].cumsum(1) <= room)
+        wanted: Array = np.take_along_axis(is_worth, order.argsort(), 1)[:, self._branch_of]
+        return wanted
+
+    def choose(self, logprobs: Array) -> list[dict[str, Any] | None]:
+        """The fields of `Labelled`, or None where the model gave the labels no probability."""
+        shares, coverage = self._shares(logprobs)
+        rows = zip(shares.argmax(1).tolist(), shares.tolist(), np.minimum(coverage, 1).tolist(), strict=True)
+        return [
+            {
+                "label": self._labels[best],
+                "probs": dict(zip(self._labels, row, strict=True)),
+                "coverage": held,
+            }
+            if held >= 0  # and so not NaN
+            else None
+            for best, row, held in rows
+        ]
+
+    @np.errstate(invalid="ignore")
+    def _shares(self, logprobs: Array) -> tuple[Array, Array]:
+        spellings = self._down(logprobs)[:, self._ends]
+        best = spellings.max(1)  # the unit, as a long label's probability would round to 0
+        masses = np.exp(spellings.T - best)
+        weights = np.zeros((len(self._labels) + 1, len(logprobs)))
+        np.add.at(weights, self._owners, masses)
+        # A continuation counts only for the longest spelling that it begins with.
+        np.subtract.at(weights, self._shorter, masses)
+        weights = np.maximum(weights[:-1], 0)
+        total = weights.sum(0)
+        return (weights / total).T, total * np.exp(best)
+
+    def _down(self, values: Array) -> Array:
+        """Each node's value plus those of the nodes above it."""
+        sums = values.copy()
+        for level in self._levels[1:]:
+            sums[:, level] += sums[:, self._parents[level]]
+        return sums
 
 
-def _spellings(labels: Sequence[str], after_space: bool) -> list[tuple[str, str]]:
-    """Each with its label. Those as given come first, since the first keeps tokens that two share."""
-    capitals = [(label, label[0].upper() + label[1:]) for label in labels]
+def _owners(
+    labels: Sequence[str], encode: Callable[[str], list[int]], after_space: bool
+) -> tuple[dict[tuple[int, ...], int], dict[str, int]]:
+    """The number of the label that each sequence of tokens spells, and each label's length as given."""
+    owners: dict[tuple[int, ...], int] = {}
+    lengths, tokens = {}, 0
+    for number, spelling in _spellings(labels, after_space):
+        ids, label = tuple(encode(spelling)), labels[number]
+        tokens += len(ids)
+        if tokens > MAX_LABEL_TOKENS:
+            raise InvalidRequest(f"the labels' spellings are over the limit of {MAX_LABEL_TOKENS} tokens")
+        if spelling == label:
+            if ids in owners or not ids:
+                other = repr(labels[owners[ids]]) if ids else "an empty text"
+                raise InvalidRequest(f"to this model, the label {label!r:.100} is the same as {other:.100}")
+            lengths[label] = len(ids)
+        if ids:
+            owners.setdefault(ids, number)
+    return owners, lengths
+
+
+def _spellings(labels: Sequence[str], after_space: bool) -> list[tuple[int, str]]:
+    """Each with its label's number. Those as given come first, as the first keeps tokens that two share."""
+    capitals = enumerate(label[0].upper() + label[1:] for label in labels)
     given = set(labels)
-    bare = [(label, label) for label in labels] + [pair for pair in capitals if pair[1] not in given]
-    return bare if after_space else bare + [(label, f" {spelling}") for label, spelling in bare]
+    bare = [*enumerate(labels), *(pair for pair in capitals if pair[1] not in given)]
+    return bare if after_space else bare + [(number, f" {spelling}") for number, spelling in bare]

@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from stokehold_core.jobs.requests import EmbedRequest, GenerateRequest, PoolRequ
 from stokehold_core.jobs.results import Usage
 from stokehold_core.jobs.token_tasks import TOKEN_TASKS
 from stokehold_core.jobs.validation import check_json
-from stokehold_worker.engine.interface import Context, Delta, Embeddings, Engine, Pooling
+from stokehold_worker.engine.interface import Context, Delta, Embeddings, Engine, OnePassEngine, Pooling
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,10 @@ class BadOutput(Exception):
     """The engine answered, but with numbers that mean nothing."""
 
 
+def has_one_pass(engine: Engine) -> TypeGuard[OnePassEngine]:
+    return engine.info.packed and "generate" in engine.info.kinds
+
+
 async def answer(
     engine: Engine,
     request: GenerateRequest | EmbedRequest | PoolRequest,
@@ -31,6 +35,19 @@ async def answer(
     on_delta: Callable[[Delta], None] | None = None,
 ) -> tuple[dict[str, Any], bool]:
     """The result's own fields (JSON values or NumPy arrays), and whether the input was cut to fit."""
+    if has_one_pass(engine) and isinstance(request, GenerateRequest) and request.params.may_take_one_pass:
+        [fields] = await engine.in_one_pass([request.input], request.params, context)
+        if fields:
+            return fields, False
+    return await answer_alone(engine, request, context, on_delta)
+
+
+async def answer_alone(
+    engine: Engine,
+    request: GenerateRequest | EmbedRequest | PoolRequest,
+    context: Context,
+    on_delta: Callable[[Delta], None] | None = None,
+) -> tuple[dict[str, Any], bool]:
     if isinstance(request, GenerateRequest):
         generation = await engine.generate(request, context, on_delta if request.params.stream else None)
         fields: dict[str, Any] = {

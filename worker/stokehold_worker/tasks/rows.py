@@ -1,8 +1,10 @@
 """Answers a bulk task, in which each row succeeds or fails alone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,24 +13,35 @@ import orjson
 from stokehold_core.celery.messages import check_extra
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import MAX_RESULT_BYTES
-from stokehold_core.jobs.params import EmbedParams
-from stokehold_core.jobs.requests import EmbedRequest, PoolRequest, RowsRequest, check_prompt, parse_request
+from stokehold_core.jobs.params import EmbedParams, GenerateParams
+from stokehold_core.jobs.requests import (
+    EmbedRequest,
+    GenerateRequest,
+    PoolRequest,
+    RowsRequest,
+    check_prompt,
+    parse_request,
+)
 from stokehold_core.jobs.results import Usage
 from stokehold_core.jobs.vectors import pack_vectors
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.interface import Context, Embeddings, Engine, EngineDead
+from stokehold_worker.engine.interface import Context, Embeddings, Engine, EngineDead, Fields, OnePassEngine
+from stokehold_worker.engine.together import together
 from stokehold_worker.tasks.answers import (
     NOT_FINITE,
     BadOutput,
-    answer,
+    answer_alone,
     check_finite,
     failure_of,
+    has_one_pass,
     non_finite_rows,
 )
 
 Item = TypeVar("Item")
 
 _PARAMS_BYTES_AT_ONCE = 2 * 2**20  # as JSON, over the rows in the engine; they take 50 times that in memory
+_ONE_PASS_ROWS_IN_A_SLOT = 4  # they end so soon that more must wait in the worker
+_BYTES_BETWEEN_BREAKS = 2**18  # of outputs; to build them holds the engine's loop for a few milliseconds
 
 
 async def answer_rows(
@@ -80,18 +93,46 @@ class _BulkTask:
         return {"outputs": [asdict(tokenizing) | {"max_model_len": self._engine.info.max_model_len}]}
 
     async def answer_all(self) -> dict[str, Any]:
-        """Pool rows of one text or pair go to the engine together, if their parameters are the same."""
-        rows, alone = self._rows, []
-        groups: dict[tuple[type, bytes], list[int]] = {}
-        may_group = rows.of == "pool" and self._engine.info.pools_in_batches
-        for row, input in enumerate(rows.input):
-            if may_group and _is_single(input, rows.task):
-                groups.setdefault((type(input), orjson.dumps(self._own_params(row))), []).append(row)
-            else:
-                alone.append(row)
-        await self._each(self._pool_together, list(groups.values()))
-        await self._each(self._answer, alone)
+        """Rows with the same parameters go to the engine together where they can. The rest go alone."""
+        rows, engine = self._rows, self._engine
+        if rows.of == "pool" and engine.info.pools_in_batches:
+            singles = [row for row, input in enumerate(rows.input) if _is_single(input, rows.task)]
+            await self._each(self._pool_together, self._groups(singles))
+        elif rows.of == "generate" and not rows.task and has_one_pass(engine):
+            await self._each(partial(self._in_one_pass, engine), self._groups(range(rows.size)))
+        left = [row for row, output in enumerate(self._outputs) if output is None and row not in self.errors]
+        await self._each(self._answer, left)
         return {"outputs": self._outputs}
+
+    def _groups(self, rows: Iterable[int]) -> list[list[int]]:
+        groups: dict[tuple[bool, bytes], list[int]] = {}
+        for row in rows:
+            is_pair = isinstance(self._rows.input[row], dict)
+            groups.setdefault((is_pair, orjson.dumps(self._own_params(row))), []).append(row)
+        return list(groups.values())
+
+    async def _in_one_pass(self, engine: OnePassEngine, members: list[int]) -> None:
+        try:
+            params = GenerateParams.join(self._rows.params, self._own_params(members[0]))
+        except InvalidRequest:
+            return
+        for first in range(0, len(members) if params.may_take_one_pass else 0, self._at_once):
+            inputs = {}
+            for row in members[first : first + self._at_once]:
+                with suppress(InvalidRequest):
+                    inputs[row] = GenerateRequest.checked(self._rows.input[row], params).input
+            self._on_ended(lent := len(inputs) - len(inputs) // _ONE_PASS_ROWS_IN_A_SLOT)
+            outputs = await engine.in_one_pass(list(inputs.values()), params, self._context)
+            answered, break_at = 0, self._output_bytes + _BYTES_BETWEEN_BREAKS
+            for row, output in zip(inputs, outputs, strict=True):
+                if output:
+                    self._keep(row, output)
+                    answered += 1
+                if self._output_bytes > break_at:
+                    self._check_size()
+                    await asyncio.sleep(0)
+                    break_at = self._output_bytes + _BYTES_BETWEEN_BREAKS
+            self._on_ended(answered - lent)  # those that are left take their slots back
 
     async def _answer(self, row: int) -> None:
         rows = self._rows
@@ -101,24 +142,28 @@ class _BulkTask:
                 rows.of, rows.input[row], rows.params, self._own_params(row), task=rows.task
             )
             check_extra(request.params, self._model.allow_extra)
-            output, truncated = await answer(self._engine, request, self._context_of(row))
-            self._outputs[row] = self._encoded(output) if rows.of == "generate" else output
-            self.prompt_tokens[row] = output["usage"]["prompt_tokens"]
-            self.completion_tokens += output["usage"]["completion_tokens"]
-            self.cached_tokens += output["usage"]["cached_tokens"]
+            output, truncated = await answer_alone(self._engine, request, self._context_of(row))
+            self._keep(row, output)
             if truncated:
                 self.truncated.append(row)
         except Exception as error:
             self._fail([row], error)
-        if self._output_bytes > MAX_RESULT_BYTES:
-            raise InvalidRequest(f"the result is over the limit of {MAX_RESULT_BYTES} bytes")
+        self._check_size()
         self._on_ended(1)
 
-    def _encoded(self, output: dict[str, Any]) -> orjson.Fragment:
-        """At once, since `n` and `labels` make a short row's output large, and its size must be known."""
-        encoded = orjson.dumps(output)
-        self._output_bytes += len(encoded)
-        return orjson.Fragment(encoded)
+    def _keep(self, row: int, output: Fields) -> None:
+        self._outputs[row], usage = output, output["usage"]
+        # Encoded at once, since `n` and `labels` make a short row's output large, and its size must be known.
+        if self._rows.of == "generate":
+            self._outputs[row] = orjson.Fragment(encoded := orjson.dumps(output))
+            self._output_bytes += len(encoded)
+        self.prompt_tokens[row] = usage["prompt_tokens"]
+        self.completion_tokens += usage["completion_tokens"]
+        self.cached_tokens += usage["cached_tokens"]
+
+    def _check_size(self) -> None:
+        if self._output_bytes > MAX_RESULT_BYTES:
+            raise InvalidRequest(f"the result is over the limit of {MAX_RESULT_BYTES} bytes")
 
     async def _pool_together(self, members: list[int]) -> None:
         rows = self._rows
@@ -133,7 +178,6 @@ class _BulkTask:
         except EngineDead:
             raise
         except Exception:  # which only some of the rows may deserve
-            await self._each(self._answer, members)
             return
         no_usage = Usage().model_dump()
         for index, row in enumerate(members):
@@ -148,15 +192,13 @@ class _BulkTask:
 
     async def embed_all(self) -> dict[str, Any]:
         """Rows with the same parameters go to the engine together."""
-        groups: dict[bytes, list[int]] = {}
         for row, prompt in enumerate(self._rows.input):
             try:
                 check_prompt(prompt, "the input")
             except InvalidRequest as error:
                 self._fail([row], error)
-            else:
-                groups.setdefault(orjson.dumps(self._own_params(row)), []).append(row)
-        embedded = [part for part in await self._each(self._embed, list(groups.values())) if part]
+        groups = self._groups(row for row in range(self._rows.size) if row not in self.errors)
+        embedded = [part for part in await self._each(self._embed, groups) if part]
         if len(embedded) == 1 and len(embedded[0][0]) == self._rows.size:
             return {"vectors": pack_vectors(embedded[0][1].vectors, self._rows.dtype)}
         # Rows may ask for fewer dimensions than others; `widths` then says how many of each row count.
@@ -198,12 +240,7 @@ class _BulkTask:
                 results.append(await work(item))
                 await asyncio.sleep(0)  # a row that fails at once never waits, and would hold the loop
 
-        tasks = [asyncio.create_task(take_turns()) for _ in items[: self._at_once]]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await together(take_turns() for _ in items[: self._at_once])
         return results
 
     def _own_params(self, row: int) -> Any:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import EmbedRequest, GenerateRequest, PoolRequest
 from stokehold_core.jobs.status import EngineInfo
 from stokehold_core.jobs.token_tasks import TOKEN_TASKS
@@ -17,6 +18,7 @@ from stokehold_worker.engine.interface import (
     Delta,
     Embeddings,
     EngineDead,
+    Fields,
     Generation,
     Pooling,
     StartFailure,
@@ -30,6 +32,7 @@ from stokehold_worker.engine.vllm.source import Source
 if TYPE_CHECKING:
     from stokehold_worker.engine.vllm.generation import Generator
     from stokehold_worker.engine.vllm.loras import Loras
+    from stokehold_worker.engine.vllm.one_pass import OnePass
     from stokehold_worker.engine.vllm.pooling import VllmPooler
 
 # Python's default of a few hundred has it collect many times in each engine step.
@@ -46,6 +49,7 @@ class VllmEngine:
         self._errors = ErrorLog()
         self._llm: Any = None
         self._generator: Generator | None = None
+        self._one_pass: OnePass | None = None
         self._pooler: VllmPooler | None = None
         self._steps = 0
 
@@ -82,6 +86,7 @@ class VllmEngine:
             check_release()  # before the imports that a wrong release may break
             from stokehold_worker.engine.vllm.generation import Generator
             from stokehold_worker.engine.vllm.loras import Loras
+            from stokehold_worker.engine.vllm.one_pass import OnePass
             from stokehold_worker.engine.vllm.pooling import VllmPooler
             from stokehold_worker.engine.vllm.serving import GENERATING_TASKS, serve
             from stokehold_worker.engine.vllm.token_tasks import run_token_task
@@ -97,6 +102,9 @@ class VllmEngine:
         batch = self._llm.vllm_config.scheduler_config.max_num_seqs
         if GENERATING_TASKS.intersection(serving.tasks):
             self._generator = Generator(serving)
+            if one_pass := await OnePass.start(serving):
+                self._one_pass = one_pass
+                self._resources.push_async_callback(one_pass.path.close)
             # A few requests end in each step, and their successors must already wait in the engine.
             slots, kinds, dimensions = batch + max(4, batch // 8), ["generate"], None
         else:
@@ -112,7 +120,7 @@ class VllmEngine:
             revision=source.revision,
             max_model_len=self._llm.model_config.max_model_len,
             dimensions=dimensions,
-            packed=bool(self._pooler and self._pooler.packed),
+            packed=bool(self._one_pass or (self._pooler and self._pooler.packed)),
             cache_blocks=self._cache_blocks(),
             has_chat_template=await self._generator.has_chat_template() if self._generator else None,
         )
@@ -148,6 +156,13 @@ class VllmEngine:
             raise self.info.wrong_kind(self._model.name, "generate")
         with self._blaming_death(), self._loras.in_use(request.params.lora):
             return await self._generator.generate(request, context, on_delta)
+
+    async def in_one_pass(
+        self, inputs: list[Any], params: GenerateParams, context: Context
+    ) -> Iterator[Fields | None]:
+        assert self._one_pass
+        with self._blaming_death():
+            return await self._one_pass.answer(inputs, params, context)
 
     async def embed(self, request: EmbedRequest, context: Context) -> Embeddings:
         if self._pooler is None or "embed" not in self._pooler.tasks:
@@ -190,7 +205,8 @@ class VllmEngine:
             raise
 
     def progress(self) -> int:
-        return self._steps + (self._pooler.progress() if self._pooler else 0)
+        batches = self._one_pass.path.batcher.batches if self._one_pass else 0
+        return self._steps + batches + (self._pooler.progress() if self._pooler else 0)
 
     async def sleep(self) -> None:
         if not self._llm.model_config.enable_sleep_mode:

@@ -1,21 +1,23 @@
-"""Generate jobs with `labels`. Each question of the label tree is a request for one token."""
+"""Labels on the ordinary path. Each question of the label tree is a request for one token."""
 
 import asyncio
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 from vllm.inputs import tokens_input
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import GenerateRequest
-from stokehold_core.jobs.results import Choice, Usage
+from stokehold_core.jobs.results import Choice, Labelled, Usage
 from stokehold_worker.engine.interface import Context, Delta, Generation
-from stokehold_worker.engine.labels import LabelTree, Node, Question
+from stokehold_worker.engine.labels import LabelTree, Question
+from stokehold_worker.engine.together import together
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.call import Call
 from stokehold_worker.engine.vllm.chat import prepare_chat
@@ -37,15 +39,30 @@ class Labeller:
         self.spare_requests: int = config.scheduler_config.max_num_seqs
         # When it speculates, the older model runner ignores `logprob_token_ids`.
         self.names_tokens = config.speculative_config is None or versions.has_v2_model_runner(config)
-        self.tree = lru_cache(maxsize=8)(self._tree)
+        self._trees = lru_cache(maxsize=8)(LabelTree)
+        self.marks_opened_by = cache(self._marks_opened_by)
         self.marks = _THINKING_MARKS
         if (parser := config.reasoning_config) and parser.enabled:
             decode = serving.tokens.tokenizer.decode
             own = (decode(parser.reasoning_start_token_ids), decode(parser.reasoning_end_token_ids))
             self.marks = [own, *self.marks]
 
-    def _tree(self, labels: tuple[str, ...], after_space: bool) -> LabelTree:
-        return LabelTree(labels, self.serving.tokens.plain_ids, after_space)
+    async def tree(self, params: GenerateParams, priority: int, *, after_space: bool) -> LabelTree:
+        labels, tokens = tuple(params.labels or ()), self.serving.tokens
+        return await tokens.run(
+            priority, sum(map(len, labels)), self._trees, labels, tokens.plain_ids, after_space
+        )
+
+    def tail(self, ids: Any) -> str:
+        return str(self.serving.tokens.tokenizer.decode(np.asarray(ids[-_TAIL:]).tolist()))
+
+    def has_opened_thinking(self, tail: str) -> tuple[str, str] | None:
+        return next((marks for marks in self.marks if tail.rstrip().endswith(marks[0])), None)
+
+    def _marks_opened_by(self, token: int) -> list[tuple[str, str]]:
+        """Those whose opening may begin with this token."""
+        text = self.tail([token])
+        return [marks for marks in self.marks if text and marks[0].startswith(text)]
 
     async def choose(
         self, request: GenerateRequest, context: Context, on_delta: Callable[[Delta], None] | None
@@ -70,11 +87,11 @@ class _LabelCall(Call):
         self._numbers = count()
         self._prompt: dict[str, Any] = {}
         self._ids: list[int] = []  # the prompt's, and then those of the model's thinking
-        self._logprobs: dict[Node, float] = {}
+        self._logprobs: dict[int, float] = {}  # by node
         self._cached_tokens: int | None = None
 
     async def run(self, request: GenerateRequest) -> Generation:
-        longest = (await self._tree(after_space=False)).longest
+        longest = (await self._labeller.tree(self.params, self.context.priority, after_space=False)).longest
         truncated = await self._prepare(request, longest + (self.params.max_tokens or 0))
         prompt_tokens = len(self._ids)
         tree, questions, likeliest = await self._begin()
@@ -83,24 +100,26 @@ class _LabelCall(Call):
             thought, finished = await self._think(*marks, longest)
             tree, questions, _ = await self._begin()
         await self._ask_all(questions)
-        labelled = tree.choose(self._logprobs)
+        [chosen] = tree.choose(np.array([[self._logprobs[node] for node in range(len(tree.tokens))]]))
+        if chosen is None:
+            raise ArithmeticError("the model gave the labels no probability")
         choice = Choice(
-            text=labelled.label or "",
+            text=chosen["label"],
             finish_reason="stop" if finished else "length",
             reasoning=None if self.params.include_reasoning is False else thought,
         )
         usage = Usage(
             prompt_tokens=prompt_tokens,
-            completion_tokens=len(self._ids) - prompt_tokens + len(self._tokens.plain_ids(choice.text)),
+            completion_tokens=len(self._ids) - prompt_tokens + tree.label_tokens[choice.text],
             cached_tokens=self._cached_tokens or 0,
         )
-        return Generation([choice], usage, truncated=truncated, labelled=labelled)
+        return Generation([choice], usage, truncated=truncated, labelled=Labelled(**chosen))
 
     async def _prepare(self, request: GenerateRequest, reserved: int) -> bool:
         """Whether the input was cut."""
         input: Any = request.input
         if request.is_chat:
-            chat = await prepare_chat(self, _without_thinking(self.params), input, reserved)
+            chat = await prepare_chat(self, without_thinking(self.params), input, reserved)
             self._prompt, truncated = chat.prompt, chat.truncated
         else:
             fit = (self._tokens.fit, input, self.params, reserved)
@@ -109,14 +128,10 @@ class _LabelCall(Call):
         self._ids = list(self._prompt["prompt_token_ids"])
         return truncated
 
-    async def _tree(self, *, after_space: bool) -> LabelTree:
-        labels = tuple(self.params.labels or ())
-        size = sum(map(len, labels))
-        return await self._tokens.run(self.context.priority, size, self._labeller.tree, labels, after_space)
-
     async def _begin(self) -> tuple[LabelTree, Iterator[Question], int]:
         """Asks the first question alone, which caches the prompt. Also gives the model's likeliest token."""
-        tree = await self._tree(after_space=self._decode(self._ids[-_TAIL:])[-1:].isspace())
+        after_space = self._labeller.tail(self._ids)[-1:].isspace()
+        tree = await self._labeller.tree(self.params, self.context.priority, after_space=after_space)
         questions = tree.questions(MAX_LOGPROB_TOKEN_IDS if self._labeller.names_tokens else 1)
         likeliest = await self._ask(next(questions))
         return tree, questions, likeliest if self._labeller.names_tokens else (await self._write(1))[0]
@@ -125,13 +140,10 @@ class _LabelCall(Call):
         labeller = self._labeller
         while batch := list(islice(questions, 1 + labeller.spare_requests)):
             labeller.spare_requests -= len(batch) - 1
-            tasks = [asyncio.create_task(self._ask(question)) for question in batch]
             try:
-                await asyncio.gather(*tasks)
+                await together(map(self._ask, batch))
             finally:
                 labeller.spare_requests += len(batch) - 1
-                for task in tasks:
-                    task.cancel()
 
     async def _ask(self, question: Question) -> int:
         ids = list(question.options)
@@ -144,15 +156,12 @@ class _LabelCall(Call):
 
     async def _thinking_marks(self, likeliest: int) -> tuple[str, str] | None:
         """Those of the thinking that the prompt has opened, or that the model opens by itself."""
-        tail = self._decode(self._ids[-_TAIL:]).rstrip()
-        first = self._decode([likeliest])
-        for start, end in self._labeller.marks:
-            may_open = first and start.startswith(first)
-            if tail.endswith(start) or (
-                may_open and self._decode(await self._write(_TAIL)).startswith(start)
-            ):
-                return start, end
-        return None
+        labeller = self._labeller
+        if opened := labeller.has_opened_thinking(labeller.tail(self._ids)):
+            return opened
+        possible = labeller.marks_opened_by(likeliest)
+        text = self._decode(await self._write(_TAIL)) if possible else ""
+        return next((marks for marks in possible if text.startswith(marks[0])), None)
 
     async def _think(self, start: str, end: str, longest_label: int) -> tuple[str, bool]:
         """Lets the model think, and closes the thinking if it does not. Also tells whether it finished."""
@@ -196,7 +205,7 @@ class _LabelCall(Call):
         return output.outputs[0]
 
 
-def _without_thinking(params: GenerateParams) -> GenerateParams:
+def without_thinking(params: GenerateParams) -> GenerateParams:
     """Unless the request says whether the model is to think."""
     given = params.chat_template_kwargs or {}
     if params.reasoning_effort or any(switch in given for switch in _THINKING_SWITCHES):

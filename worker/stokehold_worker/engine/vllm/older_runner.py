@@ -6,9 +6,11 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from stokehold_worker.engine.vllm.packed.extension import PackedExtension
 
-class Extension:
-    """It adds no method: the import does the work."""
+
+class Extension(PackedExtension):
+    """A generator's, as vLLM takes only one. It adds no method: the import does the work."""
 
 
 def _keep_top_logprobs() -> None:

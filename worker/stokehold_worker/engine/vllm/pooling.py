@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from stokehold_worker.engine.interface import Context, Pooling
 from stokehold_worker.engine.pooling.pooler import Array, Pooler, Work
 from stokehold_worker.engine.vllm import packed
 from stokehold_worker.engine.vllm.packed.batcher import Head
+from stokehold_worker.engine.vllm.packed.check import find_difference
 from stokehold_worker.engine.vllm.pairs import PairTokenizer, score_by_handler
 from stokehold_worker.engine.vllm.plugin import forget, staged
 from stokehold_worker.engine.vllm.pool_call import PoolCall
@@ -68,15 +70,17 @@ class VllmPooler(Pooler):
             logger.info("%s runs on the ordinary path, as only vLLM's handler can read its pairs", self._name)
             return
         llm, model = self._serving.llm, self._serving.model
-        self.packed = await packed.attach(llm, model, self._packed_task, samples, self._ordinary_outputs)
+        check = partial(find_difference, self._ordinary_outputs, samples, self._config)
+        self.packed = await packed.attach(llm, model, self._packed_task, check)
+        if self.packed is None and self._packed_task in _SEQUENCE_TASKS:
+            await self._ordinary_outputs(samples[0], Head(True))
 
     async def _ordinary_outputs(self, encoded: Encoded, head: Head) -> Array:
         """What the engine itself gives, with no activation of ours."""
         serving = dataclasses.replace(self._serving, activation=None)
         call = PoolCall(serving, PoolParams(), Context("packed-check"))
-        return np.stack(
-            await call.pool_each(encoded, PoolingParams(task=self._packed_task, **head._asdict()))
-        )
+        asked = {"use_activation": head.use_activation, "dimensions": head.dimensions}
+        return np.stack(await call.pool_each(encoded, PoolingParams(task=self._packed_task, **asked)))
 
     def progress(self) -> int:
         return self._tokenizer.chunks_done + (self.packed.batcher.batches if self.packed else 0)
@@ -141,7 +145,7 @@ class VllmPooler(Pooler):
         if self.packed and pooling.task == self._packed_task and not params.extra:
             fitting = left & (encoded.lengths <= self.packed.facts.max_tokens)
             for_engine, activation = call.split_activation(pooling)
-            head = Head(for_engine.use_activation, for_engine.dimensions)
+            head = Head(for_engine.use_activation, for_engine.dimensions, call.salt or "")
             rows = await self.packed.run(encoded.only(fitting), head, call.context.priority)
             if rows is not None:
                 outputs[fitting] = activation(torch.from_numpy(rows)).numpy() if activation else rows

@@ -1,18 +1,17 @@
-"""Pooling without vLLM's per-request Python: many inputs, unpadded, in one pass of vLLM's own model.
+"""Pooling, labels and scoring without vLLM's per-request Python: many inputs in one pass of vLLM's own model.
 
-path ──▶ batcher ──▶ extension ──▶ model, cuda ──▶ attention
-└── the worker ──┘   └────────── vLLM's model process ──────┘
+path ──▶ batcher ──▶ extension ──▶ cpu, cuda ──▶ sharing, forest ──▶ model ──▶ attention
+└── the worker ──┘   └──────────────────── vLLM's model process ───────────────────────┘
 """
 
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.speedups import speedups
-from stokehold_worker.engine.vllm.packed.batcher import VALUES_IN_A_BATCH, Head
-from stokehold_worker.engine.vllm.packed.check import Ordinary, find_difference
+from stokehold_worker.engine.vllm.packed.batcher import VALUES_IN_A_BATCH
 from stokehold_worker.engine.vllm.packed.path import NotCovered, PackedPath
-from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
 __all__ = ["EXTENSION", "PackedPath", "attach", "batch_tokens", "engine_arguments"]
 
@@ -34,25 +33,27 @@ def batch_tokens(config: Any) -> int:
 
 
 async def attach(
-    llm: Any, model: ModelSettings, task: str, samples: list[Encoded], ordinary: Ordinary
+    llm: Any, model: ModelSettings, task: str, find_difference: Callable[[PackedPath], Awaitable[str | None]]
 ) -> PackedPath | None:
-    """The packed path on a started engine, or None, with the reason logged."""
+    """The packed path on a started engine, or None, with the reason logged.
+
+    After None, try the ordinary path: if the packed one has broken the device, the start must fail.
+    """
     if not (model.packed and speedups.begin("the packed path")):
         return None
-    path = None
+    path, name = None, f"{model.name}'s labelling and scoring" if task == "generate" else model.name
     try:
         path = await PackedPath.load(llm, task)
-        difference = await find_difference(path, ordinary, samples, llm.model_config)
+        difference = await find_difference(path)
     except NotCovered as reason:
-        logger.info("%s runs on the ordinary path, as %s", model.name, reason)
+        logger.info("%s runs on the ordinary path, as %s", name, reason)
     except Exception:
-        await ordinary(samples[0], Head(True))  # after a CUDA fault this fails too, and so does the start
-        logger.warning("%s runs on the ordinary path, as the packed one failed", model.name, exc_info=True)
+        logger.warning("%s runs on the ordinary path, as the packed one failed", name, exc_info=True)
     else:
         if difference is None:
-            logger.info("%s runs on the packed path, %s", model.name, path.facts.description)
+            logger.info("%s runs on the packed path, %s", name, path.facts.description)
             return path
-        logger.warning("%s runs on the ordinary path, as the packed one differs: %s", model.name, difference)
+        logger.warning("%s runs on the ordinary path, as the packed one differs: %s", name, difference)
     if path:
         await path.close()
     return None

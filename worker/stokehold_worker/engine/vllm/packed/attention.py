@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,22 +10,26 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from stokehold_worker.engine.vllm.packed.forest import Shared
 from stokehold_worker.engine.vllm.packed.path import NotCovered
 
 
 class Layout(NamedTuple):
     """Takes the place of vLLM's attention metadata, and so marks a batch as packed."""
 
-    starts: Tensor  # of each input, and the end of the last
+    starts: Tensor  # of each input or span of a tree, and the end of the last
     longest: int
+    positions: Tensor
+    shared: Shared | None = None
+    most_members: int = 0
 
 
 # Query, key, value and output, each [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Layout], None]
 
 
-def replace_attention(config: Any, on_gpu: bool) -> int:
-    """Returns the widest sliding window, or 0. vLLM's own batches still get vLLM's attention."""
+def replace_attention(config: Any, on_gpu: bool) -> list[Any]:
+    """Returns the layers. vLLM's own batches still get vLLM's attention."""
     modules = config.compilation_config.static_forward_context.values()
     layers = [module for module in modules if isinstance(module, AttentionLayerBase)]
     if not layers:
@@ -33,7 +38,7 @@ def replace_attention(config: Any, on_gpu: bool) -> int:
         _check_ordinary(layer)
         attend = _flash_attention(layer) if on_gpu else _input_by_input(layer)
         layer.impl.forward = _either(layer.impl.forward, attend)
-    return int(max(layer.sliding_window or 0 for layer in layers))
+    return layers
 
 
 def _check_ordinary(layer: Any) -> None:
@@ -72,29 +77,55 @@ def _flash_attention(layer: Any) -> Attend:
     version = get_flash_attn_version(head_size=layer.head_size)
     if version is None or layer.dtype == torch.float32:
         raise NotCovered("FlashAttention does not support this GPU or dtype")
-    settings = {
-        "softmax_scale": layer.impl.scale,
-        "softcap": getattr(layer.impl, "logits_soft_cap", 0) or 0,
-        "causal": layer.attn_type == "decoder",
-        "window_size": list(_reach(layer)) if layer.sliding_window else None,
-        "num_splits": 1,
-        "fa_version": version,
-    }
+    flash = partial(
+        flash_attn_varlen_func,
+        softmax_scale=layer.impl.scale,
+        softcap=getattr(layer.impl, "logits_soft_cap", 0) or 0,
+        num_splits=1,
+        fa_version=version,
+    )
+    window = list(_reach(layer)) if layer.sliding_window else None
+    return partial(attend_by_spans, flash, layer.attn_type == "decoder", window)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout) -> None:
-        flash_attn_varlen_func(
-            q=query,
-            k=key,
-            v=value,
-            out=output,
-            cu_seqlens_q=layout.starts,
-            cu_seqlens_k=layout.starts,
-            max_seqlen_q=layout.longest,
-            max_seqlen_k=layout.longest,
-            **settings,
-        )
 
-    return attend
+def attend_by_spans(
+    flash: Callable[..., Any],
+    is_causal: bool,
+    window: list[int] | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    layout: Layout,
+) -> None:
+    """Only inputs that fit the window share a prefix, so the call over shared spans needs none."""
+    starts, longest, _, shared, most_members = layout
+    own = partial(
+        flash,
+        k=key,
+        v=value,
+        cu_seqlens_q=starts,
+        cu_seqlens_k=starts,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        window_size=window,
+    )
+    if shared is None:
+        own(q=query, out=output, causal=is_causal)
+        return
+    from stokehold_worker.engine.vllm.cascade import add_shared  # which needs Triton
+
+    above = partial(
+        flash,
+        k=key.index_select(0, shared.keys),
+        v=value.index_select(0, shared.keys),
+        cu_seqlens_q=shared.member_starts,
+        cu_seqlens_k=shared.key_starts,
+        max_seqlen_q=most_members,
+        max_seqlen_k=longest,
+    )
+    _, own_lse = own(q=query, out=output, causal=True, return_softmax_lse=True)
+    add_shared(above, query, output, own_lse, shared.members, shared.places)
 
 
 def _input_by_input(layer: Any) -> Attend:
@@ -103,13 +134,19 @@ def _input_by_input(layer: Any) -> Attend:
     before, after = _reach(layer)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout) -> None:
-        by_head = [part.transpose(0, 1).unsqueeze(0) for part in (query, key, value)]
+        path = torch.arange(0)  # from a tree's root to the end of the span
         for start, end in itertools.pairwise(layout.starts.tolist()):
-            visible = None
-            if layer.sliding_window and end - start > layer.sliding_window:
+            seen: Any = slice(start, end)
+            visible, past = None, 0
+            if layout.shared:
+                past = int(layout.positions[start])
+                path = torch.cat([path[:past], torch.arange(start, end)])
+            if past:
+                seen, visible = path, torch.ones(end - start, len(path), dtype=torch.bool).tril_(past)
+            elif layer.sliding_window and end - start > layer.sliding_window:
                 visible = torch.ones(end - start, end - start, dtype=torch.bool).tril_(after).triu_(-before)
             attended = torch.nn.functional.scaled_dot_product_attention(
-                *(part[:, :, start:end] for part in by_head),
+                *(part.transpose(0, 1)[None] for part in (query[start:end], key[seen], value[seen])),
                 attn_mask=visible,
                 is_causal=visible is None and layer.attn_type == "decoder",
                 scale=layer.impl.scale,

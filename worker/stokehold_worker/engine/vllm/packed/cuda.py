@@ -11,7 +11,9 @@ from torch import Tensor
 
 from stokehold_worker.engine.vllm.packed.batcher import GPU_PACE, MAX_INPUTS, VALUES_IN_A_BATCH, Finished
 from stokehold_worker.engine.vllm.packed.check import distance
+from stokehold_worker.engine.vllm.packed.forest import Ints
 from stokehold_worker.engine.vllm.packed.model import Batch, Model, sample_batch
+from stokehold_worker.engine.vllm.packed.sharing import Sharing
 
 _SMALL_GRAPHS = (32, 128, 256, 512, 1024)  # in tokens; the batcher's budgets have graphs too
 # Running this many tokens takes about as long as launching a pass's kernels one by one, so more padding
@@ -37,30 +39,35 @@ class _Graph(NamedTuple):
 
 
 class CudaRunner:
+    sharing: Sharing | None = None
+
     def __init__(self, model: Model, device: Any) -> None:
         self._model = model
         self._device = device
         self._graphs: list[_Graph] = []
         self._running: deque[tuple[Tensor, Any, Any, float]] = deque()
 
+    def upload(self, values: Ints) -> Tensor:
+        return _pinned(values).to(self._device, non_blocking=True)
+
     def start(self, batch: Batch) -> None:
         """Queue a batch and its copies on the GPU, and return without waiting for it."""
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        tokens, inputs = len(batch.ids), len(batch.lengths)
-        graph = next((graph for graph in self._graphs if graph.fits(batch)), None)
-        flat = _pinned(batch.lay_out(graph.tokens, graph.inputs) if graph else batch.lay_out(tokens, inputs))
         began.record()
         launch_began = time.perf_counter()
-        if graph:
-            graph.flat.copy_(flat, non_blocking=True)
-            graph.graph.replay()
-            hidden = graph.hidden
-        else:
-            flat = flat.to(self._device, non_blocking=True)
-            hidden = self._model.hidden_states(flat, tokens, int(batch.lengths.max()))
-        outputs = self._model.pool(hidden, batch).to("cpu", non_blocking=True)
+        if not self.sharing or (outputs := self.sharing.run(batch)) is None:
+            outputs = self._model.pool(self._hidden_states(batch), batch)
+        outputs = outputs.to("cpu", non_blocking=True)
         ended.record()
         self._running.append((outputs, began, ended, time.perf_counter() - launch_began))
+
+    def _hidden_states(self, batch: Batch) -> Tensor:
+        if graph := next((graph for graph in self._graphs if graph.fits(batch)), None):
+            graph.flat.copy_(_pinned(batch.lay_out(graph.tokens, graph.inputs)), non_blocking=True)
+            graph.graph.replay()
+            return graph.hidden
+        flat = self.upload(batch.lay_out(len(batch.ids), len(batch.lengths)))
+        return self._model.hidden_states(flat, len(batch.ids), int(batch.lengths.max()))
 
     def collect(self) -> Finished:
         outputs, began, ended, launch_seconds = self._running.popleft()
@@ -113,7 +120,7 @@ def _nearly_full(tokens: int, last: int) -> Batch:
     return sample_batch([length] * inputs + [last])
 
 
-def _pinned(flat: NDArray[np.int32]) -> Tensor:
-    pinned = torch.empty(len(flat), dtype=torch.int32, device="cpu", pin_memory=True)
-    pinned.numpy()[:] = flat
+def _pinned(values: Ints) -> Tensor:
+    pinned = torch.empty(values.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+    pinned.numpy()[:] = values
     return pinned

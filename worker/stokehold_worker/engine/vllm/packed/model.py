@@ -1,7 +1,6 @@
-"""vLLM's own model and pooler, run on inputs that lie end to end with no padding."""
+"""vLLM's own model and its last step, run on inputs that lie end to end with no padding."""
 
 import inspect
-import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.pooler.seqwise import LastPool
 from vllm.pooling_params import PoolingParams
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from stokehold_worker.engine.vllm.packed.attention import Layout
-from stokehold_worker.engine.vllm.packed.batcher import Finished, Heads
+from stokehold_worker.engine.vllm.packed.batcher import Head, Heads
+
+_LOGITS_AT_ONCE = 2**26  # which take 640 MiB; vLLM has left its sampler more than that
 
 
 class Batch(NamedTuple):
@@ -42,29 +44,48 @@ class Model:
     def __init__(self, module: Any, config: Any, task: str) -> None:
         self._module, self._config, self._task = module, config, task
         self._takes_types = "token_type_ids" in inspect.signature(module.forward).parameters
-        # Past vLLM's dispatcher, which would take the outputs apart row by row.
-        self._pooler = getattr(module.pooler, "poolers_by_task", {}).get(task, module.pooler)
-        self._pooler_reads_ids = self._pooler.get_pooling_updates(task).requires_token_ids
+        self.generates = self.reads_only_ends = task == "generate"
+        if not self.generates:
+            # Past vLLM's dispatcher, which would take the outputs apart row by row.
+            self._pooler = getattr(module.pooler, "poolers_by_task", {}).get(task, module.pooler)
+            self._pooler_reads_ids = self._pooler.get_pooling_updates(task).requires_token_ids
+            takes_last = isinstance(getattr(self._pooler, "pooling", None), LastPool)
+            self.reads_only_ends = takes_last and not (self._pooler_reads_ids or self._takes_types)
 
     def hidden_states(self, flat: Tensor, tokens: int, longest: int) -> Tensor:
         """`flat` is a batch's layout, on the device."""
         ids, positions, types = flat[: 3 * tokens].view(3, tokens)
-        layout = Layout(flat[3 * tokens :].clone(), longest)
         more = {"token_type_ids": types} if self._takes_types else {}
+        return self.forward(ids.clone(), Layout(flat[3 * tokens :].clone(), longest, positions), **more)
+
+    def forward(self, ids: Tensor, layout: Layout, **more: Tensor) -> Tensor:
         # A compiled model does not check its arguments, so they must be as vLLM's own runner passes them.
-        with set_forward_context(layout, self._config, num_tokens=tokens, slot_mapping={}):
+        with set_forward_context(layout, self._config, num_tokens=len(ids), slot_mapping={}):
             return self._module(
-                input_ids=ids.clone(),
-                positions=positions.long(),
+                input_ids=ids,
+                positions=layout.positions.long(),
                 intermediate_tensors=None,
                 inputs_embeds=None,
                 **more,
             )
 
+    def logprobs(self, hidden: Tensor, top: int, sources: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+        """A row for each target, as `Head` describes. `sources[places]` are the tokens that predict them."""
+        found, likeliest = torch.zeros_like(targets, dtype=torch.float32), []
+        step = max(1, _LOGITS_AT_ONCE // self._config.model_config.get_vocab_size())
+        for first in range(0, len(sources), step):
+            logits = self._module.compute_logits(hidden[sources[first : first + step]])
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            rows = (places - first).clamp(0, len(logprobs) - 1)
+            found = torch.where(places >= first, logprobs[rows, targets], found)
+            values, ids = logprobs.max(-1, keepdim=True) if top == 1 else logprobs.topk(top)
+            likeliest.append(torch.stack([values, ids.float()], -1).flatten(1))
+        return torch.cat([found[:, None], torch.cat(likeliest)[places]], 1)
+
     def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The batch's outputs, end to end, as float32."""
         outputs, ids, lengths = [], batch.ids, batch.lengths
-        for inputs, use_activation, dimensions in batch.heads:
+        for inputs, (use_activation, dimensions, *_) in batch.heads:
             tokens = int(lengths[:inputs].sum())
             params = PoolingParams(task=self._task, use_activation=use_activation, dimensions=dimensions)
             metadata = self._metadata(ids[:tokens], lengths[:inputs], params, hidden.device)
@@ -89,26 +110,7 @@ class Model:
         return metadata
 
 
-class CpuRunner:
-    """Runs one batch at a time. `CudaRunner` has the same methods."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._finished: list[Finished] = []
-
-    def start(self, batch: Batch) -> None:
-        began = time.perf_counter()
-        flat = torch.from_numpy(batch.lay_out(len(batch.ids), len(batch.lengths)))
-        hidden = self._model.hidden_states(flat, len(batch.ids), int(batch.lengths.max()))
-        outputs = self._model.pool(hidden, batch).numpy().tobytes()
-        self._finished.append(Finished(outputs, time.perf_counter() - began))
-
-    def collect(self) -> Finished:
-        """The oldest batch."""
-        return self._finished.pop(0)
-
-
 def sample_batch(lengths: list[int]) -> Batch:
     sizes = np.array(lengths, np.int32)
     ids = np.random.default_rng(0).integers(0, 100, sizes.sum(), np.int32)
-    return Batch(ids, sizes, sizes, [(len(sizes), True, None)])
+    return Batch(ids, sizes, sizes, [(len(sizes), Head(True))])

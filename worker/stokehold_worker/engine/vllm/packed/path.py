@@ -16,6 +16,7 @@ from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.2
+_TASKS = ("embed", "classify", "generate")
 
 
 class NotCovered(Exception):
@@ -30,6 +31,7 @@ class Facts:
     on_gpu: bool
     max_tokens: int  # in one batch; a longer input takes the ordinary path
     window: int = 0  # the widest sliding window, if there is one
+    shares_up_to: int = 0  # the longest input that can share a prefix
     description: str = ""
 
 
@@ -38,8 +40,8 @@ class PackedPath:
         self.facts = facts
         # A narrow model ends a task in less time than the next needs to arrive and be tokenised.
         self.slots = (16_384 if facts.width < 768 else 8192) if facts.on_gpu else 512
-        pace = GPU_PACE if facts.on_gpu else CPU_PACE
-        self.batcher = Batcher(step, facts.width, pace.within(facts.max_tokens))
+        self.pace = (GPU_PACE if facts.on_gpu else CPU_PACE).within(facts.max_tokens)
+        self.batcher = Batcher(step, facts.width, self.pace, shares=facts.shares_up_to > 0)
         self._is_dead = is_dead
         self._has_reported = False
         self._watcher = asyncio.create_task(self._watch())
@@ -48,10 +50,12 @@ class PackedPath:
     async def load(cls, llm: Any, task: str) -> Self:
         config = llm.vllm_config
         for reason, holds in {
-            f"its task is {task}, which has no single output for an input": task not in ("embed", "classify"),
+            f"its task is {task}, which has no single output for an input": task not in _TASKS,
             "it runs on several GPUs": config.parallel_config.world_size_across_dp > 1,
             "it has LoRA adapters": config.lora_config is not None,
             "it takes more than text": config.model_config.is_multimodal_model,
+            "it decodes speculatively": config.speculative_config is not None,
+            "its logprobs_mode is not raw_logprobs": config.model_config.logprobs_mode != "raw_logprobs",
         }.items():
             if holds:
                 raise NotCovered(reason)
@@ -66,7 +70,7 @@ class PackedPath:
         return cls(Facts(**loaded), step, is_dead=lambda: bool(llm.errored))
 
     async def run(self, encoded: Encoded, head: Head, priority: int) -> NDArray[np.float32] | None:
-        """One output for each input, or None once a batch has failed: the ordinary path then takes over."""
+        """The outputs, or None once a batch has failed: the ordinary path then takes over."""
         try:
             return await self.batcher.run(encoded, head, priority)
         except Exception as error:

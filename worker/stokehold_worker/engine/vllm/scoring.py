@@ -1,0 +1,89 @@
+"""Writes the packed path's logprobs of a prompt as the ordinary path would, but as plain JSON values."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from vllm.sampling_params import SamplingParams
+from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
+from vllm.v1.engine.logprobs import LogprobsProcessor
+
+from stokehold_core.jobs.params import GenerateParams
+from stokehold_core.jobs.results import Choice
+from stokehold_worker.engine.interface import Fields
+from stokehold_worker.engine.labels import Array
+from stokehold_worker.engine.vllm.packed.forest import common_length
+from stokehold_worker.engine.vllm.serving import Serving
+
+_CUT_SHORT = Choice(finish_reason="length").model_dump()
+_PART_OF_A_CHARACTER = "\ufffd"
+_CONTEXT = 8  # tokens before one, which settle its text
+
+
+class Scorer:
+    def __init__(self, serving: Serving) -> None:
+        self.tokenizer, config = serving.tokens.tokenizer, serving.llm.model_config
+        self._most_top: int = config.max_logprobs
+        self._name = cache(lambda token: convert_ids_list_to_tokens(self.tokenizer, [token])[0])
+        self._name_after = partial(LogprobsProcessor._correct_decoded_token, self)
+        self._eos, self._sampling = serving.llm.renderer.get_eos_token_id(), SamplingParams()
+        self._sampling.update_from_generation_config(config.try_get_generation_config(), self._eos)
+        defaults = serving.handlers.openai_serving_completion.default_sampling_params
+        self._writes_likeliest = defaults.get("repetition_penalty", 1) == 1 and not config.logits_processors
+
+    def covers(self, params: GenerateParams, top: int) -> bool:
+        return top <= self._most_top and (self._writes_likeliest or params.max_tokens == 0)
+
+    def results(
+        self, params: GenerateParams, inputs: list[Any], prompts: Iterable[Array], outputs: list[Array]
+    ) -> Iterator[tuple[Fields, list[Fields]]]:
+        """Each prompt's choice and logprobs. Its output has a row for what follows each of its tokens."""
+        before, entries = np.empty(0), list[Fields]()
+        for input, prompt, rows in zip(inputs, prompts, outputs, strict=True):
+            ids, same, before = prompt.tolist(), common_length(before, prompt), prompt
+            first = (
+                f"token_id:{ids[0]}" if params.return_tokens_as_token_ids else self.tokenizer.decode(ids[:1])
+            )
+            entries = entries[:same] or [{"token": first, "logprob": None, "top": []}]
+            new = rows[len(entries) - 1 : -1]
+            entries += self._entries(params, params.prompt_logprob_count or 0, ids[1:], new)
+            yield self._choice(params, input, ids, rows[-1:]), entries
+
+    def _choice(self, params: GenerateParams, input: Any, ids: list[int], row: Array) -> Fields:
+        echo = (input if isinstance(input, str) else self.tokenizer.decode(ids)) if params.echoes else ""
+        choice: Fields = _CUT_SHORT | {"text": echo, "logprobs": None if params.logprob_count is None else []}
+        if params.max_tokens == 0:
+            return choice
+        token, row[0, 0] = int(row[0, 2]), row[0, 1]  # the likeliest is the one that it writes
+        if params.logprob_count is not None:
+            choice["logprobs"] = self._entries(params, params.logprob_count, [token], row)
+        if token in self._sampling.all_stop_token_ids:
+            return choice | {"finish_reason": "stop", "stop_reason": None if token == self._eos else token}
+        decode = partial(self.tokenizer.decode, skip_special_tokens=True)
+        text = decode([*ids[-_CONTEXT:], token])[len(decode(ids[-_CONTEXT:])) :]
+        return choice if text.endswith(_PART_OF_A_CHARACTER) else choice | {"text": echo + text}
+
+    def _entries(self, params: GenerateParams, top: int, ids: list[int], rows: Array) -> list[Fields]:
+        """For the last of these tokens, which have a row each."""
+        start = len(ids) - len(rows)
+
+        def column(tokens: list[int], logprobs: Array) -> list[Fields]:
+            names = map("token_id:{}".format if params.return_tokens_as_token_ids else self._name, tokens)
+            entries = [
+                {"token": name, "logprob": logprob, "top": []}
+                for name, logprob in zip(names, logprobs.tolist(), strict=True)
+            ]
+            for place, entry in enumerate(entries, start):
+                if entry["token"].endswith(_PART_OF_A_CHARACTER):
+                    entry["token"] = self._name_after(
+                        tokens[place - start], ids[max(0, place - _CONTEXT) : place]
+                    )
+            return entries
+
+        entries = column(ids[start:], rows[:, 0])
+        for rank in range(top):
+            others = column(rows[:, 2 + 2 * rank].astype(int).tolist(), rows[:, 1 + 2 * rank])
+            for entry, other in zip(entries, others, strict=True):
+                entry["top"].append(other)
+        return entries
