@@ -62,22 +62,22 @@ class Comparison:
     """Every run of a case has the same lengths in the same order, but new words, which no cache has seen."""
 
     def __init__(self, model: str, folder: Path) -> None:
-        self._model, self._folder = model, folder
+        self.model, self.folder = model, folder
         self._seeds = itertools.count(1)
 
     @contextmanager
     def loaded(self, engine: dict[str, Any], table: dict[str, Any], bare_engines: int = 1) -> Iterator[None]:
         """`table` is more for the fleet's model. Its `engine` is added to the one that all get."""
         os.environ.setdefault("VLLM_PLUGINS", "")
-        self.fleet = Remote(Fleet, table | {"model": self._model, "engine": engine | table.get("engine", {})})
-        bare = [Remote(Bare, self._model, engine) for _ in range(bare_engines)]
+        self.fleet = Remote(Fleet, table | {"model": self.model, "engine": engine | table.get("engine", {})})
+        bare = [Remote(Bare, self.model, engine) for _ in range(bare_engines)]
         self.sides = {OURS: [self.fleet], BARE: bare[:1]}
         if bare_engines > 1:
             self.sides[f"{bare_engines} x {BARE}"] = bare
         with ExitStack() as stack:
             for remote in (self.fleet, *bare):
                 stack.callback(remote.kill)
-            single_token_words(self._model)  # while they load
+            single_token_words(self.model)  # while they load
             for remote in (self.fleet, *bare):
                 remote.wait(_TIMEOUT)
             yield
@@ -97,17 +97,17 @@ class Comparison:
             # Under a schema, chance decides how long an answer is.
             is_equal = np.allclose(amounts, amounts[0], rtol=0.03 if case.schema else 0.001)
             assert is_equal, f"the sides did different work, in tokens read and written: {amounts}"
-        _report(report, name, contenders)
+        report_ratios(report, name, contenders)
 
     def run(self, side: str, case: Case, work: Work) -> tuple[Done, dict[str, Any]]:
         """Several engines each take an equal share of the rows."""
-        remotes, params = self.sides[side], ending_at_a_stop(self._model, LONGEST)
+        remotes, params = self.sides[side], ending_at_a_stop(self.model, LONGEST)
         options = {"params": params | {"n": case.samples} if case.samples > 1 else params}
         if case.schema:
             options = {"params": {"max_tokens": LONGEST}, "schema": case.schema}
             options["system"] = self._text(random.Random(next(self._seeds)), case.system)
         sources = [
-            write_work(work[number :: len(remotes)], self._folder / f"prompts-{number}.parquet")
+            write_work(work[number :: len(remotes)], self.folder / f"prompts-{number}.parquet")
             for number in range(len(remotes))
         ]
         watch = Watch(remotes, first_gpu(), None)
@@ -132,10 +132,10 @@ class Comparison:
         return [(prefix + text(case.own), lengths.randint(shortest, longest)) for prefix in prefixes]
 
     def _text(self, draw: random.Random, tokens: int) -> str:
-        return "".join(draw.choices(single_token_words(self._model), k=tokens))
+        return "".join(draw.choices(single_token_words(self.model), k=tokens))
 
 
-def _report(report: Report, case: str, contenders: dict[str, Contender]) -> None:
+def report_ratios(report: Report, case: str, contenders: dict[str, Contender]) -> None:
     for name, contender in contenders.items():
         report.add(f"{case}: {name}", contender.summary())
     rates = {name: np.array([run.rate for run in contender.runs]) for name, contender in contenders.items()}

@@ -68,6 +68,37 @@ class Bare:
         seconds = time.monotonic() - began
         return Done(seconds, sum(len(output.prompt_token_ids) for output in outputs), sum(tokens))
 
+    def one_token(self, source: Path, system: str | None, *, from_ids: bool, scores_prompt: bool) -> Done:
+        """With `from_ids`, the rows are tokenised and sorted before the clock starts."""
+        from vllm import SamplingParams
+
+        asked = {"prompt_logprobs": 1} if scores_prompt else {}
+        sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **asked)
+        self._llm.reset_prefix_cache()
+        began, texts = time.monotonic(), pq.read_table(source)["prompt"].to_pylist()
+        chats = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in texts]
+        if from_ids:
+            tokenizer = self._llm.get_tokenizer()
+            if system:
+                texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+            ids = tokenizer(texts, add_special_tokens=not system)["input_ids"]
+            prompts, began = [{"prompt_token_ids": row} for row in sorted(ids)], time.monotonic()
+            outputs = self._llm.generate(prompts, sampling, use_tqdm=False)
+        else:
+            outputs = self._llm.chat(chats, sampling, use_tqdm=False)
+        columns = {"token": [output.outputs[0].token_ids[0] for output in outputs]}
+        if scores_prompt:
+            columns["logprobs"] = [
+                [
+                    step[token].logprob
+                    for token, step in zip(one.prompt_token_ids, one.prompt_logprobs, strict=True)
+                    if step
+                ]
+                for one in outputs
+            ]
+        pq.write_table(pa.table(columns), source.with_suffix(".answers"))
+        return Done(time.monotonic() - began, sum(len(one.prompt_token_ids) for one in outputs), len(outputs))
+
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
 
@@ -90,12 +121,11 @@ class Fleet:
     def gateway_url(self) -> str:
         return self._running.enter_context(running_gateway(self._supervisor)).url
 
-    def run(
-        self, source: Path, params: dict[str, Any], system: str | None = None, schema: Any = None
-    ) -> Done:
+    def run(self, source: Path, params: dict[str, Any], system: str | None = None, **form: Any) -> Done:
+        """`form` is `schema` or `labels`."""
         began, output = time.monotonic(), source.with_name("answers")
         options = {"task": "generate", "chat": bool(system), "params": params, "overwrite": True}
-        summary = self._client.run(source, output, model=NAME, system=system, schema=schema, **options)
+        summary = self._client.run(source, output, model=NAME, system=system, **form, **options)
         assert not summary.failed, summary
         return Done(time.monotonic() - began, summary.prompt_tokens, summary.completion_tokens)
 

@@ -2,16 +2,20 @@
 
 import asyncio
 import itertools
+import logging
 
 from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine import start_engine
 from stokehold_worker.engine.interface import Context
+from stokehold_worker.tasks.answers import answer_alone
 
 
 class Engine:
     def __init__(self, table):
+        logging.basicConfig()
+        logging.getLogger("stokehold_worker").setLevel(logging.INFO)  # which says why a fast path is off
         self._loop, self._ids = asyncio.new_event_loop(), map(str, itertools.count())
         self._engine = self._loop.run_until_complete(start_engine(ModelSettings(name="test", **table)))
 
@@ -24,6 +28,20 @@ class Engine:
             return await asyncio.gather(*map(self._engine.generate, parsed, contexts))
 
         return self._loop.run_until_complete(all_of_them())
+
+    def on_both_paths(self, inputs, params, compared):
+        """The packed path's results, and the ordinary path's for some. The two run at the same time."""
+
+        async def both():
+            requests = [GenerateRequest.parse(inputs[index], params) for index in compared]
+            return await asyncio.gather(
+                self._engine.in_one_pass(inputs, requests[0].params, Context("packed")),
+                *(answer_alone(self._engine, request, Context(next(self._ids))) for request in requests),
+            )
+
+        assert self._engine.info.packed, "the packed path is off; the log above says why"
+        packed, *ordinary = self._loop.run_until_complete(both())
+        return list(packed), [fields for fields, _ in ordinary]
 
     def counts(self):
         """How often each way to decode faster has been used, and how many requests were preempted."""
