@@ -1,4 +1,4 @@
-"""A real Redis or Valkey server as a child process: on loopback, with a password, and persistent."""
+"""A real Redis or Valkey server as a child process: on loopback, with a password, persistent and bounded."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from redis import RedisError
 
 from stokehold_core.connection import connect
 from stokehold_core.jobs.errors import Unavailable
+from stokehold_core.processes.cgroups import memory_limits
 from stokehold_core.processes.launcher import ChildProcess, free_port
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": '""', "maxmemory-policy": "noeviction"}
@@ -26,6 +27,14 @@ _TUNED = {
     "list-max-listpack-size": "-5",  # blocks of 64 KB, so that the middle of a deep queue is quick to reach
 }
 _SHUTDOWN_SECONDS = 3  # for a server that was told to stop to give up its port
+_MEMORY_DIVISOR = 4  # rewriting its file can double Redis's memory, and the workers need theirs
+
+
+def memory_limit() -> str:
+    """As `maxmemory` takes it."""
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    available = min([machine, *(group.limit for group in memory_limits())])
+    return os.environ.get("STOKEHOLD_REDIS_MAXMEMORY") or str(available // _MEMORY_DIVISOR)
 
 
 def find_server() -> str:
@@ -65,23 +74,25 @@ class EmbeddedRedis(ChildProcess):
         password = password or secrets.token_hex(16)
         self.url = f"redis://:{password}@127.0.0.1:{self.port}/0"
         self._settings = {"bind": "127.0.0.1", "port": self.port, "requirepass": password}
-        self._settings |= {**_DURABLE, **_TUNED, **(settings or {})}
+        self._settings |= {"maxmemory": memory_limit(), **_DURABLE, **_TUNED, **(settings or {})}
         command = [program or find_server(), "-"]  # settings go by stdin, to keep the password out of `ps`
         super().__init__("embedded Redis", command, cwd=folder, log_file=folder / "redis.log")
 
     @classmethod
-    def kept_in(cls, folder: Path) -> Self:
-        """At the URL that it had last time, unless its port is now another program's.
+    def kept_in(cls, folder: Path, *, host: str | None = None, port: int | None = None) -> Self:
+        """At the URL that it had last time, unless its port is now another program's or `port` names one.
 
-        The caller makes sure that nobody else uses the folder.
+        It listens on `host` too. The caller makes sure that nobody else uses the folder.
         """
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        url_file, server = folder / "url", cls(folder)
+        url_file, password = folder / "url", None
         if url_file.exists():
             last = urlsplit(url_file.read_text())
-            as_before = cls(folder, port=last.port, password=last.password)
-            if as_before._reclaim_port():
-                server = as_before
+            if cls(folder, port=last.port, password=last.password)._reclaim_port() or port:
+                port, password = port or last.port, last.password
+        covers_loopback = host in ("127.0.0.1", "0.0.0.0")
+        bind = {"bind": host if covers_loopback else f"127.0.0.1 {host}"} if host else {}
+        server = cls(folder, port=port, password=password, settings=bind)
         write_private(url_file, server.url)
         return server
 
