@@ -13,7 +13,6 @@ from stokehold.coalescer import Coalescer
 from stokehold.direct import RedisSession
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.connection import translating
-from stokehold_core.jobs.errors import QueueFull, Unavailable
 from stokehold_core.jobs.status import PRIORITY_STEPS, Priority
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store.scripts import Scripts
@@ -50,13 +49,6 @@ class Gateway:
         """For each (tenant, its limit a minute): 0 if it may pass, or the seconds until it could."""
         waits = await self._scripts("rate", *chain.from_iterable(requests))
         return [milliseconds / 1000 for milliseconds in waits]
-
-    async def check_ready(self) -> None:
-        """Raises Unavailable while no job can be accepted."""
-        try:
-            await self.store.check_ready()
-        except QueueFull as error:  # a probe expects 503, not 429
-            raise Unavailable(str(error)) from None
 
     async def close(self) -> None:
         await self.relay.close()

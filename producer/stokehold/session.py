@@ -16,6 +16,7 @@ from redis.backoff import ExponentialBackoff
 
 from stokehold.coalescer import Coalescer
 from stokehold.listener import Listener, Mailbox
+from stokehold.receipts import Receipts
 from stokehold.streams import Cursor
 from stokehold_core.celery.messages import JobOptions
 from stokehold_core.celery.outcomes import result_in
@@ -45,6 +46,7 @@ class JobStore(Protocol):
     async def listen(
         self, watcher: str, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
     ) -> None: ...
+    async def acknowledge(self, read: Sequence[str], awaited: Sequence[str]) -> bool: ...
     async def cancel(self, job_id: str, call_name: str) -> bool: ...
     async def forget(self, job_ids: Iterable[str]) -> None: ...
     async def failed(self, limit: int) -> list[FailedJob]: ...
@@ -57,6 +59,7 @@ class Session(ABC):
     def __init__(self, store: JobStore) -> None:
         self.store = store
         self._listener = Listener(store.listen)
+        self._receipts = Receipts(store.acknowledge)
         self._read: Coalescer[tuple[str, bool], Snapshot | None] = Coalescer(
             lambda jobs: self._retrying(lambda: self.store.read(jobs, self._listener.name))
         )
@@ -71,6 +74,7 @@ class Session(ABC):
         await self.close()
 
     async def close(self) -> None:
+        await self._receipts.close()
         await self._listener.close()
         await self.store.close()
 
@@ -106,9 +110,11 @@ class Session(ABC):
         try:
             async with asyncio.timeout(timeout):
                 while mailbox.outcome is None:
+                    self._receipts.on_waiting(job_id)
                     await mailbox.next_change(self.snapshot, with_deltas=False)
         except TimeoutError:
             raise ResultTimeout(f"job {job_id} did not end within {timeout} s; it goes on") from None
+        self._receipts.on_read(job_id)
         return result_in(mailbox.outcome)
 
     async def stream(
@@ -128,6 +134,7 @@ class Session(ABC):
             try:
                 async with nullcontext() if timeout is None else asyncio.timeout(timeout):
                     while not is_ready():
+                        self._receipts.on_waiting(job_id)
                         await mailbox.next_change(self.snapshot, with_deltas=True)
             except TimeoutError:
                 raise ResultTimeout(f"job {job_id} sent nothing for {timeout} s; it goes on") from None
@@ -136,6 +143,7 @@ class Session(ABC):
             elif mailbox.outcome:
                 if events := cursor.finish(mailbox.deltas, result_in(mailbox.outcome)):
                     yield events
+                self._receipts.on_read(job_id)
                 return
 
     async def snapshot(self, job_id: str, *, with_deltas: bool = False) -> Snapshot:

@@ -29,7 +29,8 @@ class Cursor:
             self._attempt, self._read = attempt, 0
         for delta in deltas[self._read :]:
             self._read += 1
-            events.append({"id": f"{attempt}-{self._read}", "type": "delta", **delta})
+            fields = {"index": 0, "text": delta} if isinstance(delta, str) else delta
+            events.append({"id": f"{attempt}-{self._read}", "type": "delta", **fields})
         return events
 
     def finish(self, deltas: list[Event], result: dict[str, Any]) -> list[Event]:

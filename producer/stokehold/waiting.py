@@ -3,9 +3,11 @@
 from typing import Any
 
 from stokehold.session import JobStore
-from stokehold_core.jobs.status import ModelStatus
+from stokehold_core.jobs.status import DEFAULT_TENANT, ModelStatus
 from stokehold_core.store import Store
 from stokehold_core.store.records import JobRecord
+
+_HELD_BACK = "Redis has no room for more of this tenant's results until some are read or expire"
 
 
 async def explain_wait(store: Store, job_id: str, record: JobRecord) -> dict[str, Any]:
@@ -15,6 +17,8 @@ async def explain_wait(store: Store, job_id: str, record: JobRecord) -> dict[str
     if record.get("message_waits") == "suspects":
         return {"reason": "an engine died under it more than once, so it waits to run apart from other jobs"}
     position = await store.position(job_id)
+    if await store.is_held_back(DEFAULT_TENANT if record.get("plain") else record["tenant"]):
+        return {"position": position, "reason": _HELD_BACK}
     for model in await store.survey(record["model"]):
         if obstacle := _obstacle(model):
             return {"position": position, "reason": obstacle}

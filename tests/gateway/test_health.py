@@ -1,4 +1,4 @@
-"""The gateway is ready exactly while a job can be accepted."""
+"""The gateway is ready exactly while Redis takes writes. tests/faults/test_full_redis.py has a full one."""
 
 from pathlib import Path
 
@@ -22,17 +22,12 @@ def fail_to_save(redis):
     return "save", ""
 
 
-def run_short_of_memory(redis):
-    redis.config_set("maxmemory", int(redis.info("memory")["used_memory"] * 1.15))
-    return "maxmemory", 0
-
-
 def lack_replicas(redis):
     redis.config_set("min-replicas-to-write", 1)
     return "min-replicas-to-write", 0
 
 
-@pytest.mark.parametrize("fault", [fail_to_save, run_short_of_memory, lack_replicas])
+@pytest.mark.parametrize("fault", [fail_to_save, lack_replicas])
 def test_it_is_not_ready_while_redis_answers_but_takes_no_job(start_gateway, redis_server, fault):
     gateway = start_gateway(chat=fake_model())
     with httpx.Client(base_url=gateway.url, timeout=PATIENCE) as http, connect(redis_server.url) as redis:

@@ -85,6 +85,8 @@ def test_one_tenants_key_reaches_nothing_of_anothers(acme, call, stack):
 
     assert zenith("read", jobs=[[id, True] for id in ids], watcher="w").json() == [None] * 3
     assert zenith("forget", ids=ids).status_code == 200
+    assert zenith("acknowledge", read=[waiting.id], awaited=ids).status_code == 200
+    assert waiting.id.encode() not in stack.redis.lrange("stokehold:read", 0, -1)
     for name, more in (("status", {}), ("cancel", {"call_name": "c"}), ("replay", {})):
         for id in ids:
             theirs, nobodys = (zenith(name, id=asked, **more) for asked in (id, "none"))

@@ -2,6 +2,11 @@
 
 import json
 import uuid
+from threading import Event
+from types import SimpleNamespace
+from unittest import mock
+
+from kombu import Connection
 
 from stokehold.background import blocking
 from stokehold_core.celery.outcomes import encode_success
@@ -10,8 +15,13 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
 from stokehold_core.store.keys import inbox_keys
 from stokehold_core.store.records import Outcome
+from stokehold_worker.celery.consumer import Delivery
+from stokehold_worker.tasks.cycle import Cycle
+from stokehold_worker.tasks.events import Ended
 from stokehold_worker.tasks.lease import Ending, Lease
 from tests.support import fake_model
+
+SLOTS = 8
 
 
 class Bench:
@@ -36,6 +46,9 @@ class Bench:
         )
         return headers["id"]
 
+    def states(self, jobs):
+        return [blocking(self.store.record, job.id)["state"] for job in jobs]
+
     def now(self):
         seconds, microseconds = self.redis.time()
         return seconds + microseconds / 1e6
@@ -53,6 +66,13 @@ class Bench:
         return Worker(Lease(self.redis, self.models[model], name))
 
 
+def success(job_id, text, tokens=(0, 0)):
+    choices = [{"index": 0, "text": None, "finish_reason": "stop"}]
+    usage = dict(zip(("prompt_tokens", "completion_tokens"), tokens, strict=True))
+    result = {"text": text, "model": "m", "choices": choices, "usage": usage}
+    return Outcome(encode_success(job_id, result), None, *tokens)
+
+
 class Worker:
     def __init__(self, lease):
         self.lease = lease
@@ -64,11 +84,7 @@ class Worker:
 
     def finish(self, job_id, text="done", tokens=(0, 0)):
         """True if the lease held the job."""
-        choices = [{"index": 0, "text": text, "finish_reason": "stop"}]
-        usage = dict(zip(("prompt_tokens", "completion_tokens"), tokens, strict=True))
-        result = {"text": text, "model": "m", "choices": choices, "usage": usage}
-        outcome = Outcome(encode_success(job_id, result), None, *tokens)
-        return not self.lease.finish([Ending(job_id, outcome, False)])
+        return not self.lease.finish([Ending(job_id, success(job_id, text, tokens), False)])
 
     def fail(self, job_id, code="engine_error", message="it broke"):
         return not self.lease.finish([Ending(job_id, Outcome(message, code), False)])
@@ -80,3 +96,34 @@ class Worker:
             assert all(self.finish(job_id) for job_id in claimed)
             order += claimed
         return order
+
+
+class CycleWorker:
+    """A worker's real cycle. Its engine runs nothing: the test ends the jobs."""
+
+    def __init__(self, bench, name="w"):
+        channel, self.woken = Connection("memory://").channel(), Event()
+        self.notifications = mock.Mock(pending=True)
+        self.cycle = Cycle(
+            Lease(bench.redis, bench.models["m"], name),
+            self.notifications,
+            bench.models["m"],
+            engine=SimpleNamespace(info=SimpleNamespace(slots=SLOTS)),
+            loop=mock.Mock(),
+            deliver=lambda envelope: Delivery(channel.message_to_python(envelope)),
+            send_canvas=print,
+            wake=self.woken.set,
+        )
+
+    def end(self, jobs, size):
+        self.cycle.events += [Ended(self.cycle.held[job.id], success(job.id, "a" * size)) for job in jobs]
+
+    def work(self, size):
+        """Answer with this many bytes, until no more can be claimed or stored."""
+        while True:
+            self.notifications.pending = True
+            self.cycle.run()
+            running = [task for task in self.cycle.held.values() if task.running]
+            if not (running or self.cycle.recorder.is_behind):
+                return
+            self.end(running, size)

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from stokehold import Client, InvalidRequest, QueueFull, Unavailable
+from stokehold import Client, InvalidRequest, Unavailable
 from stokehold.background import blocking
 from stokehold_core.processes.embedded import EmbeddedRedis, free_port
 from tests.support import PATIENCE
@@ -75,7 +75,7 @@ def test_a_service_stops_at_its_start_and_names_the_need(cluster, command, tmp_p
     assert "Traceback" not in ran.stderr
 
 
-def test_redis_is_ready_only_while_a_submit_would_be_accepted(real_bench):
+def test_redis_is_ready_while_it_takes_writes_even_if_it_is_full(real_bench):
     def check():
         blocking(real_bench.store.check_ready)
 
@@ -84,7 +84,4 @@ def test_redis_is_ready_only_while_a_submit_would_be_accepted(real_bench):
     with pytest.raises(Unavailable, match="replicas"):
         check()
     real_bench.redis.config_set("min-replicas-to-write", 0, "maxmemory", 1)
-    with pytest.raises(QueueFull, match="memory limit"):
-        check()
-    real_bench.redis.config_set("maxmemory", 0)
     check()

@@ -74,7 +74,7 @@ class MemoryWorkers:
 
 
 class _Notifications(Notifications):
-    def watch(self, empty_steps: int) -> None:
+    def watch(self, empty_steps: int, workers: int) -> None:
         """fakeredis has no socket to watch, so `listen` does this work."""
 
     async def listen(self, store: Store, wake: Callable[[], None]) -> None:

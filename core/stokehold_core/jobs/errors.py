@@ -11,12 +11,15 @@ StokeholdError
 ├── JobFailed        also an InvalidRequest when the worker refused the input
 ├── JobCancelled
 ├── JobExpired       its deadline passed
+├── ResultDropped    it was read once, and then Redis needed the room
 └── ResultTimeout    the wait ended; the job goes on
 """
 
 from typing import Literal
 
-ErrorCode = Literal["invalid_request", "engine_error", "engine_killer", "cancelled", "expired"]
+ErrorCode = Literal[
+    "invalid_request", "engine_error", "engine_killer", "cancelled", "expired", "result_dropped"
+]
 
 
 class StokeholdError(Exception):
@@ -73,6 +76,10 @@ class JobExpired(StokeholdError):
     """The job's deadline passed before it finished."""
 
 
+class ResultDropped(StokeholdError):
+    """The job succeeded. Its result had been read, and was dropped when Redis ran short of memory."""
+
+
 class ResultTimeout(StokeholdError, TimeoutError):
     """The wait for a result ended. The job is not cancelled."""
 
@@ -84,6 +91,8 @@ def error_for(code: ErrorCode, message: str) -> StokeholdError:
             return JobCancelled(message)
         case "expired":
             return JobExpired(message)
+        case "result_dropped":
+            return ResultDropped(message)
         case "invalid_request":
             return JobRefused(message, code)
         case _:

@@ -24,6 +24,7 @@ class JobRecord(TypedDict):
     attempts: int
     ttl: int  # seconds to keep its outcome
     size: NotRequired[int]  # how many requests it holds
+    bytes: NotRequired[int]  # that its message takes, for as long as that is kept
     plain: NotRequired[bool]  # sent by a plain Celery producer
     in_inbox: NotRequired[bool]  # a plain job that was listed or cancelled before a worker took it
     run: NotRequired[str]  # the id of the bulk run that sent it
@@ -47,6 +48,7 @@ class JobRecord(TypedDict):
     code: NotRequired[ErrorCode]
     canceller: NotRequired[str]  # names the call that cancelled it
     replayable: NotRequired[bool]
+    dropped: NotRequired[bool]  # its result had been read, and gave way to others
 
 
 class Registration(Record):

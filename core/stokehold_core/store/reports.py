@@ -113,7 +113,9 @@ class Reports(Registry):
                 "and submit refuses jobs only once Redis is full: add +info to this user's rules"
             ]
         found = []
-        if facts.get("maxmemory") != 0 and facts.get("maxmemory_policy", "noeviction") != "noeviction":
+        if facts.get("maxmemory") == 0:
+            found.append("Redis has no maxmemory, so it can outgrow its machine or container: set one")
+        elif facts.get("maxmemory_policy", "noeviction") != "noeviction":
             found.append(EVICTS_KEYS)
         if not facts.get("aof_enabled"):
             return [*found, "Redis keeps no append-only file, so a restart loses jobs: set appendonly yes"]

@@ -16,7 +16,7 @@ from stokehold_core.jobs.listing import BATCH_RUN, MAX_ENDED_LISTED
 from stokehold_core.jobs.status import DEFAULT_TENANT, HISTOGRAM_SECONDS, PRIORITY_STEPS
 
 _STORE = "stokehold_core.store"
-_SHARED = ("prelude", "queues", "outcomes", "leases")
+_SHARED = ("prelude", "memory", "queues", "outcomes", "leases")
 _CONSTANTS = f"""local DEFAULT_TENANT = '{DEFAULT_TENANT}'
 local BATCH_RUN, MAX_ENDED_LISTED = '{BATCH_RUN}', {MAX_ENDED_LISTED}
 local STEPS = {{{", ".join(map(str, PRIORITY_STEPS.values()))}}}

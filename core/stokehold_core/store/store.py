@@ -7,15 +7,16 @@ from itertools import chain
 from typing import Any, Literal
 
 import orjson
+from more_itertools import constrained_batches
 from pydantic_core import from_json
 from redis.exceptions import OutOfMemoryError
 
 from stokehold_core.connection import connect_async, text, translating
-from stokehold_core.jobs.errors import InvalidRequest, QueueFull, UnknownJob, UnknownModel
+from stokehold_core.jobs.errors import InvalidRequest, UnknownJob, UnknownModel
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.jobs.validation import unknown
+from stokehold_core.store import server
 from stokehold_core.store.keys import CHORD_KEY_ENDINGS, CHORD_SECONDS, key, outcome_key
-from stokehold_core.store.memory_guard import MemoryGuard
 from stokehold_core.store.records import REVOKE_SECONDS, Blame, JobRecord, Order, Snapshot, StoredJob
 from stokehold_core.store.reports import WORKER_SILENCE_SECONDS, Reports
 from stokehold_core.store.scripts import Scripts
@@ -24,6 +25,7 @@ from stokehold_core.store.subscriptions import connection_of_its_own, hear
 Verdict = Literal["accepted", "repeated", "conflict", "full", "removed"]
 
 UNOWNED_RESULT_SECONDS = 86_400  # for the jobs of a queue that has no model to set `result_seconds`
+_READ_BYTES = 2**21  # of outcomes in one reply, which Redis holds as a copy until it is sent
 
 
 class Store(Reports, AbstractAsyncContextManager["Store"]):
@@ -33,7 +35,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
         self.url, self.redis = url, connect_async(url)
         self._run = Scripts(self.redis)
         self._run_unless_full = Scripts(self.redis, when_full=False)
-        self._memory = MemoryGuard(self.redis)
+        self._has_limit = True  # false where Redis does not tell it, and so must refuse jobs by itself
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -44,37 +46,60 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     @translating
     async def submit(self, orders: Sequence[Order], watcher: str) -> list[tuple[Verdict, str]]:
         """For each order, a verdict with the job's id or the reason. Safe to repeat."""
-        rows = ((order.terms, order.message, order.body) for order in orders)
-        room = await self._memory.room_for(sum(len(order.message) + len(order.body) for order in orders))
-        try:
-            verdicts = await self._admit(watcher, room, chain.from_iterable(rows))
-        except QueueFull as error:
-            return [("full", str(error))] * len(orders)
+        jobs = [part for order in orders for part in (order.terms, order.message, order.body)]
+        verdicts = await self._run("submit", watcher, 0, *jobs) if self._has_limit else None
+        if verdicts is None:
+            await self._measure_memory()
+            run = self._run if self._has_limit else self._run_unless_full
+            try:
+                verdicts = await run("submit", watcher, 1, *jobs)
+            except OutOfMemoryError:
+                return [("full", "Redis has reached its memory limit")] * len(orders)
         return [(verdict.decode(), text(detail)) for verdict, detail in verdicts]
 
     @translating
     async def check_ready(self) -> None:
-        """Raises what a submit would raise now, whatever its model and tenant."""
-        room = await self._memory.room_for(0, fresh=True)
-        await self._admit("", room, ())
-        if room is not None and room <= 0:
-            raise QueueFull(self._memory.refusal())
+        """Raises Unavailable if Redis takes no writes. A full one is ready: callers must still collect."""
+        await self._measure_memory()
 
+    @translating
     async def why_full(self) -> str | None:
-        """Why every new job is refused now, if it is."""
-        try:
-            await self.check_ready()
-        except QueueFull as error:
-            return f"{error}, so new jobs are refused: raise maxmemory, or cancel jobs"
-        return None
+        """Why jobs are refused or wait for memory, if any are."""
+        limit, shortage = await self._measure_memory()
+        if not shortage:
+            return None
+        used, tenants = shortage
+        waiting = f" (now waiting: {', '.join(map(text, tenants))})" if tenants else ""
+        return (
+            f"Redis is near its memory limit ({used // 2**20} of {limit // 2**20} MiB), so the jobs of "
+            f"tenants that hold much of it wait or are refused{waiting}: "
+            "read results, cancel jobs or raise maxmemory"
+        )
 
-    async def _admit(self, watcher: str, room: int | None, jobs: Iterable[bytes]) -> Any:
-        if room is not None:
-            return await self._run("submit", watcher, room, self._memory.refusal(), *jobs)
-        try:  # where the room is unknown, Redis's own limit is the only guard
-            return await self._run_unless_full("submit", watcher, "", "", *jobs)
-        except OutOfMemoryError:
-            raise QueueFull("Redis has reached its memory limit") from None
+    @translating
+    async def is_held_back(self, tenant: str) -> bool:
+        """Whether its jobs wait for room for their results."""
+        return await self.redis.zscore(key("held-back"), tenant) is not None
+
+    async def _measure_memory(self) -> tuple[int, Any]:
+        """Tell the scripts what INFO says. Returns the limit, and the reply of measure.lua."""
+        written = int(await self.redis.hget(key("memory"), "written") or 0)
+        memory = await server.info(self.redis, "memory")
+        used = memory.get("used_memory", 0) - memory.get("mem_not_counted_for_evict", 0)
+        limit = memory.get("maxmemory") or memory.get("total_system_memory", 0)
+        self._has_limit = limit > 0
+        return limit, await self._run("measure", used - written, limit or "")
+
+    @translating
+    async def acknowledge(
+        self, read: Sequence[str], awaited: Sequence[str], tenant: str | None = None
+    ) -> bool:
+        """Say which results have been read, and which jobs are waited for.
+
+        If a tenant is given, only its jobs count.
+        Returns whether any jobs wait for room, since only then do the awaited ones matter.
+        """
+        return bool(await self._run("acknowledge", tenant or "", len(read), *read, *awaited))
 
     async def read(self, jobs: Sequence[tuple[str, bool]], watcher: str = "") -> list[Snapshot | None]:
         """Each (job, whether to read its stream), or None if it is unknown. `watcher` is notified."""
@@ -83,10 +108,11 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     @translating
     async def read_stored(self, jobs: Sequence[tuple[str, bool]], watcher: str) -> list[StoredJob | None]:
         found = await self._run("read", watcher, *chain.from_iterable((id, int(both)) for id, both in jobs))
-        ended = [id for (id, _), entry in zip(jobs, found, strict=True) if entry and entry[1]]
-        # Outcomes can be large and never change, so they need not pass through Lua.
-        stored = await self.redis.mget([outcome_key(id) for id in ended]) if ended else []
-        outcomes: dict[str, Any] = dict(zip(ended, stored, strict=True))
+        sizes = {id: entry[1] for (id, _), entry in zip(jobs, found, strict=True) if entry and entry[1]}
+        # Outcomes can be large, so they do not pass through Lua.
+        outcomes: dict[str, Any] = {}
+        for ids in constrained_batches(sizes, _READ_BYTES, get_len=sizes.__getitem__, strict=False):
+            outcomes |= zip(ids, await self.redis.mget(map(outcome_key, ids)), strict=True)
         return [
             _stored(outcomes.get(id), *entry) if entry else None
             for (id, _), entry in zip(jobs, found, strict=True)
@@ -183,6 +209,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
         """Returns how many jobs were taken back from lapsed leases."""
         returned = await self._run("upkeep", lease_seconds)
         if returned is not None:  # else another process has just done this round
+            await self._measure_memory()
             await self.unowned_queues()  # to carry the search on
             await self._run("keep_chords", CHORD_SECONDS, *CHORD_KEY_ENDINGS)
         return int(returned or 0)

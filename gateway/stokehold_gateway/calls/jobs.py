@@ -7,7 +7,8 @@ from fastapi import Response
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from stokehold.coalescer import MAX_ITEMS
-from stokehold.remote.connection import KEEP_ALIVE_SECONDS, MAX_IDS
+from stokehold.receipts import MAX_IDS
+from stokehold.remote.connection import KEEP_ALIVE_SECONDS
 from stokehold_core.celery.messages import JobOptions, job_id_of
 from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, Unavailable
 from stokehold_core.jobs.limits import MAX_INPUTS
@@ -23,6 +24,7 @@ from stokehold_gateway.http.errors import HttpError, status_and_body
 from stokehold_gateway.http.replies import EventStream, Write, while_connected
 
 PageCursor = Annotated[str | None, Field(max_length=4096, description="The `next` of the page before.")]
+_Ids = Annotated[list[Name], Field(max_length=MAX_IDS)]
 
 _REPLY_BYTES = 2**24  # of outcomes in one reply, past its first
 _ROWS = TypeAdapter(RowsRequest)
@@ -155,6 +157,10 @@ async def listen(context: Context, /, watcher: Name) -> Response:
     return EventStream(produce, lambda *_: b"")
 
 
+async def acknowledge(context: Context, /, read: _Ids, awaited: _Ids) -> bool:
+    return await context.store.acknowledge(read, awaited, context.caller.tenant)
+
+
 async def status(context: Context, /, id: Name) -> JobStatus:
     await context.own_job(id)
     return await context.session.status(id)
@@ -165,7 +171,7 @@ async def cancel(context: Context, /, id: Name, call_name: Name) -> bool:
     return await context.store.cancel(id, call_name)
 
 
-async def forget(context: Context, /, ids: Annotated[list[Name], Field(max_length=MAX_IDS)]) -> None:
+async def forget(context: Context, /, ids: _Ids) -> None:
     owners = zip(ids, await context.store.tenants_and_sizes(ids), strict=True)
     own = [id for id, found in owners if found and found[0] == context.caller.tenant]
     await context.store.forget(own)

@@ -20,7 +20,8 @@ _Call = Callable[..., Awaitable[Any]]
 
 _FOR_ANY_KEY: list[_Call] = [
     *(jobs.submit, jobs.replay, jobs.read, jobs.listen, jobs.status, jobs.cancel, jobs.forget),
-    *(jobs.jobs, jobs.cancel_jobs, jobs.failed, fleet.models, fleet.survey, fleet.report_run),
+    *(jobs.acknowledge, jobs.jobs, jobs.cancel_jobs, jobs.failed),
+    *(fleet.models, fleet.survey, fleet.report_run),
 ]
 _FOR_OPERATORS: list[_Call] = [
     *(fleet.usage, fleet.unowned_queues, fleet.risks, fleet.runs, fleet.obstacle),

@@ -6,10 +6,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import ConfigDict, Field
 
+from stokehold.listener import Mailbox
 from stokehold.openai_format.events import event
 from stokehold.session import Session
 from stokehold.streams import Cursor
-from stokehold_core.jobs.errors import InvalidRequest, JobCancelled, JobExpired, JobFailed, ResultTimeout
+from stokehold_core.jobs.errors import (
+    InvalidRequest,
+    JobCancelled,
+    JobExpired,
+    JobFailed,
+    ResultDropped,
+    ResultTimeout,
+)
 from stokehold_core.jobs.listing import DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Kind, PoolTask, parse_request
 from stokehold_core.jobs.results import EmbedResult, GenerateResult, PoolResult, Record, RowsResult
@@ -27,7 +35,7 @@ _KEEP_ALIVE_SECONDS = 15  # proxies close a connection that is silent for a minu
 _KEEP_ALIVE = b":\n\n"
 _END = "end"  # the name and the id of a stream's last event
 _EXAMPLE: dict[str, Any] = {"model": EXAMPLE_MODELS["generate"], "kind": "generate", "input": "Once upon"}
-_JOB_ERRORS = (JobFailed, JobCancelled, JobExpired)
+_JOB_ERRORS = (JobFailed, JobCancelled, JobExpired, ResultDropped)
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -97,12 +105,12 @@ async def get_job(
 ) -> Response:
     """Its status, and its result once it has succeeded. Hanging up does not cancel it."""
     session = context.session
-    record = await context.own_job(id)
-    if wait and record["state"] not in FINAL_STATES:
+    record, mailbox = await context.own_job(id), session.mailbox(id)
+    if record["state"] not in FINAL_STATES:
         async with while_connected(context.request.receive):
             with suppress(ResultTimeout, *_JOB_ERRORS):
                 await session.result(id, wait)
-    return JsonResponse(await _status_and_result(session, id))
+    return JsonResponse(await _status_and_result(session, mailbox))
 
 
 @router.post("/{id}/cancel", openapi_extra=documented(reply=Job))
@@ -110,7 +118,7 @@ async def cancel_job(id: str, context: ContextDep) -> Response:
     """A job that has ended keeps its outcome; `state` says which came first."""
     await context.own_job(id)
     await context.session.cancel(id)
-    return JsonResponse(await _status_and_result(context.session, id))
+    return JsonResponse(await _status_and_result(context.session, context.session.mailbox(id)))
 
 
 @router.get(
@@ -142,13 +150,14 @@ async def stream_job(
             after = events[-1]["id"]
 
     async def produce(write: Write) -> bytes:
+        mailbox = session.mailbox(id)
         async with while_connected(context.request.receive):
             while True:
                 await write(_KEEP_ALIVE)
                 with suppress(ResultTimeout):
                     with suppress(*_JOB_ERRORS):
                         await follow(write)
-                    return event(await _status_and_result(session, id), _END, _END)
+                    return event(await _status_and_result(session, mailbox), _END, _END)
 
     return EventStream(produce, lambda _, error: event(error, "error"))
 
@@ -160,7 +169,10 @@ def _filter_in(request: JobFilter, context: Context) -> JobFilter:
     return JobFilter(**request.model_dump(include=set(JobFilter.model_fields)))
 
 
-async def _status_and_result(session: Session, id: str) -> dict[str, Any]:
-    status = await session.status(id)
-    result = await session.result(id, 0) if status.state == "succeeded" else None
-    return status.model_dump() | {"result": result}
+async def _status_and_result(session: Session, mailbox: Mailbox) -> dict[str, Any]:
+    """A result that this request has waited for is in its mailbox, even if Redis has dropped it since."""
+    status = await session.status(mailbox.job_id)
+    if status.state == "succeeded":
+        with suppress(ResultDropped):
+            return status.model_dump() | {"error": None, "result": await session.result(status.id, 0)}
+    return status.model_dump() | {"result": None}

@@ -10,6 +10,7 @@ _KINDS: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.UnknownModel, 404, "model_not_found"),
     (errors.UnknownJob, 404, "job_not_found"),
     (errors.JobCancelled, 409, "cancelled"),
+    (errors.ResultDropped, 410, "result_dropped"),
     (errors.QueueFull, 429, "queue_full"),
     (errors.Unavailable, 503, "unavailable"),
     (errors.JobExpired, 504, "expired"),

@@ -18,7 +18,6 @@ from stokehold_core.json_codec import dump_given, load_result
 PREFIX = "/v1/client"
 KEEP_ALIVE_SECONDS = 5  # between the gateway's signs of life on a stream
 SUBSCRIBED = b"[]"  # the first of a stream's notifications
-MAX_IDS = 1000  # in one call
 
 _CONNECTIONS = 5  # one of which carries the notifications
 _IDLE_SECONDS = 50  # shorter than gateways and load balancers keep an idle connection

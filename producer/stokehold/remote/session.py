@@ -10,7 +10,8 @@ import orjson
 
 from stokehold.coalescer import Coalescer
 from stokehold.listener import Mailbox
-from stokehold.remote.connection import MAX_IDS, SUBSCRIBED, Connection
+from stokehold.receipts import MAX_IDS
+from stokehold.remote.connection import SUBSCRIBED, Connection
 from stokehold.remote.refusals import error_in
 from stokehold.session import Session, checked_id
 from stokehold_core.celery.messages import JobOptions, check_size, job_id_of
@@ -62,6 +63,9 @@ class GatewayStore:
         except AccessDenied:
             on_subscribed()  # so that those who wait read their jobs, and are refused too
             await asyncio.sleep(_DENIED_PAUSE_SECONDS)
+
+    async def acknowledge(self, read: Sequence[str], awaited: Sequence[str]) -> bool:
+        return bool(await self._call("acknowledge", read=read, awaited=awaited))
 
     async def cancel(self, job_id: str, call_name: str) -> bool:
         return bool(await self._call("cancel", id=job_id, call_name=call_name))

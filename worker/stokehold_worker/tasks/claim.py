@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stokehold_core.jobs.status import PRIORITY_STEPS
+from stokehold_core.jobs.status import DEFAULT_TENANT, PRIORITY_STEPS
 from stokehold_core.store.records import Claim
 from stokehold_worker.tasks.events import EndedElsewhere, Event
 from stokehold_worker.tasks.held import HeldTasks
@@ -21,6 +21,7 @@ class Room(NamedTuple):
 
 
 _NO_ROOM = Room(0, 0)
+_MAX_WAITING_BYTES = 2**32  # of results that Redis has no room for; past this, no tenant's jobs are claimed
 
 
 @dataclass
@@ -34,10 +35,13 @@ class Claimer:
     _poll_at: float = 0
     _priorities_with_work: int = len(PRIORITY_STEPS)  # counted from the lowest, after the last claim
     _unused_room: Room = _NO_ROOM  # what the last claim offered in vain
+    _passed_over: frozenset[str] = frozenset()  # the tenants held back at the last claim
 
     def should_claim(self) -> bool:
         # The poll finds countdowns that are due, and makes up for a notification that was missed.
         if self.notifications.pending or time.monotonic() >= self._poll_at:
+            return True
+        if self._passed_over - self.held.held_back.keys():
             return True
         if self._priorities_with_work == 0:
             return False
@@ -49,7 +53,8 @@ class Claimer:
     def claim(self) -> list[Claim]:
         room = self._room()
         self.notifications.pending = False
-        reply = self.lease.claim(room.interactive, room.bulk)
+        self._passed_over = frozenset(self.held.held_back)
+        reply = self.lease.claim(room.interactive, room.bulk, self._passed_over)
         self._poll_at = time.monotonic() + self.lease.renewal_seconds
         self._priorities_with_work = len(PRIORITY_STEPS) - reply.empty_steps
         self._unused_room = _NO_ROOM if reply.popped else room
@@ -62,11 +67,12 @@ class Claimer:
 
     def watch(self) -> None:
         """Ask to be woken for the priorities that the last claim emptied."""
-        self.notifications.watch(len(PRIORITY_STEPS) - self._priorities_with_work)
+        emptied = len(PRIORITY_STEPS) - self._priorities_with_work
+        self.notifications.watch(0 if DEFAULT_TENANT in self._passed_over else emptied, self.lease.workers)
 
     def _room(self) -> Room:
         """Bulk work may fill the engine, but a quarter of the slots stays open to others on top of it."""
-        if not self.accepting or self.held.engine_death:
+        if not self.accepting or self.held.engine_death or self.held.held_back.total() > _MAX_WAITING_BYTES:
             return _NO_ROOM
         free = self.slots - self.held.interactive_slots
         counted_bulk = min(self.held.bulk_slots, self.slots - self.slots // 4)

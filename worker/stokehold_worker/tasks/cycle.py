@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from stokehold_core.jobs.errors import StoreError
 from stokehold_core.settings.model import ModelSettings
@@ -79,8 +80,9 @@ class Cycle:
 
     def close(self, blame: Blame | None) -> None:
         """Store what has ended, and hand back the rest."""
-        self.recorder.store()
-        while self.recorder.is_behind:
+        with suppress(LeaseLost):
             self.recorder.store()
+            while self.recorder.is_behind:
+                self.recorder.store()
         self.lease.close(blame)
         self.recorder.drop_all()

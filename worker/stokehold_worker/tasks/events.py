@@ -13,7 +13,7 @@ class Event:
 
 @dataclass(slots=True)
 class Streamed(Event):
-    delta: bytes  # JSON, followed by a comma
+    delta: bytes  # JSON, followed by a comma; a string stands for that text of the first choice
 
 
 @dataclass(slots=True)

@@ -2,12 +2,13 @@
 
 import os
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from celery.worker import state as celery_state
 
-from stokehold_core.jobs.status import PRIORITY_STEPS
+from stokehold_core.jobs.status import DEFAULT_TENANT, PRIORITY_STEPS
 from stokehold_core.store.records import JobRecord
 
 
@@ -24,6 +25,16 @@ class HeldTask:
     @property
     def is_bulk(self) -> bool:
         return self.record["step"] == PRIORITY_STEPS["bulk"]
+
+    @property
+    def holder(self) -> str:
+        """The tenant whose room in Redis it takes, as in memory.lua."""
+        return DEFAULT_TENANT if self.record.get("plain") else self.record["tenant"]
+
+    @property
+    def chord(self) -> str:
+        """The id of the chord that it is a part of, if any."""
+        return f"{self.canvas.get('group')!s:.256}" if self.canvas and self.canvas.get("chord") else ""
 
     # What Celery's worker state and `inspect` expect of a request.
 
@@ -55,6 +66,11 @@ class HeldTasks(dict[str, HeldTask]):
     bulk_slots = 0  # slots that bulk work fills
     interactive_slots = 0  # slots that the other priorities fill
     unstored_slots = 0  # that ended bulk tasks keep from other bulk work, until their outcomes are stored
+
+    def __init__(self) -> None:
+        self.held_back: Counter[str] = (
+            Counter()
+        )  # by tenant, the bytes of results that wait for room in Redis
 
     def mark_running(self, task: HeldTask, slots: int) -> None:
         task.running = True

@@ -38,7 +38,7 @@ class Deltas(NamedTuple):
     job_id: str
     bytes_before: int = 0
     deltas_before: int = 0
-    text: bytes = b""  # JSON objects, each followed by a comma
+    text: bytes = b""  # JSON values, each followed by a comma
 
 
 class Ending(NamedTuple):
@@ -46,6 +46,11 @@ class Ending(NamedTuple):
     outcome: Outcome | None  # None if Redis has it already
     canvas_follows: bool  # then the job stays under the lease until its canvas is sent
     tail: Deltas | None = None  # the end of its stream
+
+    @property
+    def result_bytes(self) -> int:
+        """0 for a failure, which is small enough to be stored at any time."""
+        return len(self.outcome.text) if self.outcome and not self.outcome.code else 0
 
 
 class LeaseLost(Exception):
@@ -59,6 +64,8 @@ class Lease:
         self.renewal_seconds = min(1, model.lease_seconds / 4)
         self._redis, self._model, self._worker = redis, model, worker
         self._run = Scripts(redis)
+        self.workers = 1  # of its model, at the last renewal
+        self.memory_is_short = False  # Redis's, when it last stored an outcome
         self.replace()
 
     def replace(self) -> None:
@@ -72,12 +79,13 @@ class Lease:
             self._renew_at = time.monotonic() + self.renewal_seconds
 
     def renew(self) -> None:
-        if not self._run("renew", self._id, self._model.lease_seconds, int(not self._opened)):
+        workers = self._run("renew", self._id, self._model.lease_seconds, int(not self._opened))
+        if not workers:
             raise LeaseLost
-        self._opened = True
+        self._opened, self.workers = True, workers
 
-    def claim(self, room: int, bulk_room: int) -> ClaimReply:
-        reply = self._run("claim", self._id, self._model.result_seconds, room, bulk_room)
+    def claim(self, room: int, bulk_room: int, held_back: Iterable[str] = ()) -> ClaimReply:
+        reply = self._run("claim", self._id, self._model.result_seconds, room, bulk_room, *held_back)
         if not reply:
             raise LeaseLost
         empty_steps, held, to_stop, claimed, popped = reply
@@ -110,12 +118,18 @@ class Lease:
         replies = self._run("append", self._id, *chain.from_iterable(pieces))
         return [None if watchers is None else list(map(text, watchers)) for watchers in replies]
 
-    def finish(self, endings: list[Ending]) -> set[str]:
+    def reserve(self, results: Iterable[tuple[str, str, int, str, float]]) -> list[bool | str]:
+        """For each result, as reserve.lua takes it: whether there is room, or why there never will be."""
+        verdicts = self._run("reserve", self._id, *chain.from_iterable(results))
+        return [text(verdict) if isinstance(verdict, bytes) else bool(verdict) for verdict in verdicts]
+
+    def finish(self, endings: list[Ending], reserved: int = 0) -> set[str]:
         """Store outcomes. Returns the jobs that are not ours."""
         staged = {job_id for job_id, outcome, *_ in endings if outcome and self._stage(job_id, outcome)}
-        not_ours = self._finish(endings, staged)
-        if not_ours is None:  # Redis restarted or failed over between the two steps
-            not_ours = self._finish(endings, staged=set())
+        reply = self._finish(endings, reserved, staged)
+        if reply is None:  # Redis restarted or failed over between the two steps
+            reply = self._finish(endings, reserved, staged=set())
+        not_ours, self.memory_is_short = reply[0], bool(reply[1])
         return {text(id) for id in not_ours}
 
     def _stage(self, job_id: str, outcome: Outcome) -> bool:
@@ -128,7 +142,7 @@ class Lease:
             return False
         return True
 
-    def _finish(self, endings: list[Ending], staged: set[str]) -> Any:
+    def _finish(self, endings: list[Ending], reserved: int, staged: set[str]) -> Any:
         arguments: list[bytes | str | int] = []
         for job_id, given, canvas_follows, tail in endings:
             outcome, tail = given or _IF_NONE_IS_STORED, tail or Deltas(job_id)
@@ -136,7 +150,7 @@ class Lease:
             arguments += [int(canvas_follows), outcome.prompt_tokens, outcome.completion_tokens]
             arguments += [tail.bytes_before, tail.deltas_before, tail.text]
             arguments.append(orjson.dumps(outcome.rows) if outcome.rows else "")
-        return self._run("finish", self._id, *arguments)
+        return self._run("finish", self._id, reserved, *arguments)
 
     def release(self, jobs: Iterable[tuple[str, float | None]]) -> None:
         """Hand back (job, the time before which it must not run), without spending a try."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from stokehold_core.celery.outcomes import shortened
 from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import FORMAT_VERSION
 from stokehold_core.settings.model import ModelSettings
@@ -78,7 +79,8 @@ class Runner:
             nonlocal is_first_delta
             if is_first_delta:  # a streamed reply names the revision long before there is a result
                 delta, is_first_delta = delta | {"revision": revision}, False
-            self._emit(Streamed(task, orjson.dumps(delta) + b","))
+            is_only_text = len(delta) == 2 and "text" in delta and delta["index"] == 0
+            self._emit(Streamed(task, orjson.dumps(delta["text"] if is_only_text else delta) + b","))
 
         def on_rows_ended(count: int) -> None:
             self._emit(RowsEnded(task, count))
@@ -87,6 +89,8 @@ class Runner:
             fields = await answer_rows(self.engine, self.model, work.request, context, on_rows_ended)
         else:
             fields, _ = await answer(self.engine, work.request, context, on_delta)
+            if "choices" in fields and not record.get("plain"):  # a Celery app reads its result as stored
+                fields["choices"] = shortened(fields["choices"])
         return {
             "version": FORMAT_VERSION,
             "model": self.model.name,

@@ -2,8 +2,9 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from more_itertools import constrained_batches
 
 from stokehold_core.store.records import Outcome
 from stokehold_worker.celery.signals import TaskSignals
@@ -11,13 +12,14 @@ from stokehold_worker.tasks import events
 from stokehold_worker.tasks.decode import Work
 from stokehold_worker.tasks.held import HeldTask, HeldTasks
 from stokehold_worker.tasks.lease import STAGED_BYTES, Ending, Lease
+from stokehold_worker.tasks.overflow import Overflow
 from stokehold_worker.tasks.spans import Spans
 from stokehold_worker.tasks.streams import Streams
 
 logger = logging.getLogger(__name__)
 
 _OUTCOMES_PER_CALL = 256
-_BULK_BYTES_PER_TURN = 2**22  # of large outcomes; an urgent job may wait for this many to be written
+_BYTES_PER_CALL = 2**22  # an urgent job may wait for this many of bulk outcomes to be written
 
 
 class Recorder:
@@ -35,6 +37,7 @@ class Recorder:
         self._lease, self._held, self._inbox = lease, held, inbox
         self._abort, self._send_canvas = abort, send_canvas
         self._streams = Streams(lease)
+        self._overflow = Overflow(lease, held)
         self._endings: dict[HeldTask, Ending] = {}
         self._large: dict[HeldTask, int] = {}  # the slots of each bulk task among them with a large outcome
         self._to_hand_back: dict[str, float | None] = {}  # job id: the time before which it must not run
@@ -59,7 +62,7 @@ class Recorder:
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._large)
+        return bool(self._large) or self._overflow.is_due
 
     def store(self) -> None:
         """Large bulk outcomes go last and a few at a time, so call it again while it `is_behind`."""
@@ -68,11 +71,14 @@ class Recorder:
             self._reconcile()
         for job_id in self._streams.send():
             self._hand_back(job_id)
-        small = (task for task in list(self._endings) if task not in self._large)
-        while batch := list(islice(small, _OUTCOMES_PER_CALL)):
+        if self._overflow.is_due:
+            self._store_endings(self._overflow.oldest_first())
+        first = [task for task in self._endings if task not in self._large and task not in self._overflow]
+        for batch in self._in_batches(first):
             self._store_endings(batch)
+            self._lease.renew_if_due()
         if self._large:
-            self._store_endings(self._next_large())
+            self._store_endings(next(self._in_batches(self._large)))
         if self._to_hand_back:
             self._lease.release(self._to_hand_back.items())
             self._to_hand_back.clear()
@@ -84,6 +90,9 @@ class Recorder:
             match event:
                 case events.CanvasSent() if self._held.get(task.id) is task:
                     self._endings[task] = Ending(task.id, None, canvas_follows=False)
+                case events.EndedElsewhere() if task in self._overflow:
+                    self._overflow.discard(task)
+                    self._replace_outcome(task, None)
                 case _ if task.ended:
                     pass  # the first outcome wins
                 case events.Streamed():
@@ -129,6 +138,10 @@ class Recorder:
 
     def _forget_ending(self, task: HeldTask) -> None:
         self._endings.pop(task, None)
+        self._overflow.discard(task)
+        self._free_slots(task)
+
+    def _free_slots(self, task: HeldTask) -> None:
         self._held.unstored_slots -= self._large.pop(task, 0)
 
     def _reconcile(self) -> None:
@@ -140,19 +153,25 @@ class Recorder:
             self._drop(self._held[job_id])
         self._held.in_doubt = False
 
-    def _next_large(self) -> list[HeldTask]:
-        tasks, size = [], 0
-        for task in self._large:
-            tasks.append(task)
-            outcome = self._endings[task].outcome
-            size += len(outcome.text) if outcome else 0
-            if size >= _BULK_BYTES_PER_TURN:
-                break
-        return tasks
+    def _replace_outcome(self, task: HeldTask, outcome: Outcome | None) -> None:
+        self._endings[task] = self._endings[task]._replace(outcome=outcome)
 
-    def _store_endings(self, tasks: list[HeldTask]) -> None:
+    def _in_batches(self, tasks: Iterable[HeldTask]) -> Iterator[Sequence[HeldTask]]:
+        sizes = {task: self._endings[task].result_bytes for task in tasks}
+        return constrained_batches(
+            sizes, _BYTES_PER_CALL, _OUTCOMES_PER_CALL, sizes.__getitem__, strict=False
+        )
+
+    def _store_endings(self, tasks: Sequence[HeldTask]) -> None:
+        sizes = {task: size for task in tasks if (size := self._endings[task].result_bytes)}
+        reserved, refusals = self._overflow.ask(sizes)
+        for task, reason in refusals.items():
+            self._replace_outcome(task, Outcome(reason, "invalid_request"))
+        for task in self._large.keys() & self._overflow.keys():  # other tenants' bulk work must go on
+            self._free_slots(task)
+        tasks = [task for task in tasks if task not in self._overflow]
         endings = [self._endings[task] for task in tasks]
-        not_ours = self._lease.finish(endings)
+        not_ours = self._lease.finish(endings, reserved) if endings else set()
         for task, (_, outcome, canvas_follows, _) in zip(tasks, endings, strict=True):
             if task.id in not_ours:
                 self._drop(task)

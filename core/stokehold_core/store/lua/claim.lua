@@ -1,11 +1,13 @@
 -- Take messages and lease them, in one step.
--- ARGV: lease, seconds to keep results, room for interactive requests, room for bulk ones.
+-- ARGV: lease, seconds to keep results, room for interactive requests, room for bulk ones,
+-- then the tenants to pass over, since their results wait for room in Redis.
 -- Replies: false if the lease is lost; else the steps found empty, the number held, ids to stop,
 -- the claims, and the number of messages popped.
 
 local MAX_POPS, MAX_BYTES = 512, 2 ^ 24 -- for one call, so that Redis answers others
 local MAX_UNREADABLE, UNREADABLE_BYTES = 100, 4096
 local QUARANTINE_SECONDS = 10
+local AWAITED_READ = 8
 local BULK = 9
 
 local lease, ttl = ARGV[3], tonumber(ARGV[4])
@@ -14,6 +16,8 @@ local model, worker = string.match(lease, '^([^|]*)|(.*)|')
 if not call('ZSCORE', key('leases'), lease) then return false end
 
 local claims, pops, bytes = {}, 0, 0
+local held_back, is_held_back = {unpack(ARGV, 7)}, {}
+for _, tenant in ipairs(held_back) do is_held_back[tenant] = true end
 
 -- Returns the number of requests taken on.
 local function take(message, step, ticket)
@@ -99,15 +103,45 @@ local function quarantined()
   return true
 end
 
+-- Take a job that a caller waits for from the middle of a queue that is passed over.
+local function take_awaited(tenant)
+  for _, id in ipairs(call('SRANDMEMBER', key('awaited', tenant), AWAITED_READ)) do
+    local job = load(id)
+    if job and job.model == model and job.state == 'queued' and job.message_waits == 'lane' then
+      local queue = queue_key(model, job.step, tenant)
+      local index = popped(model, queue) - job.ticket
+      local message = call('LINDEX', queue, index)
+      if message and identify(message) == id and take_pass(tenant, id, 0) then
+        call('LSET', queue, index, TAKEN)
+        count_ended(job, 1)
+        return take(message, job.step, job.ticket)
+      end
+    end
+  end
+end
+
+-- A tenant that is passed over keeps up with the virtual time, so that waiting earns it no credit.
+local function next_tenant(tenants)
+  local first = call('ZRANGE', tenants, 0, #held_back, 'WITHSCORES')
+  for i = 1, #first, 2 do
+    if not is_held_back[first[i]] then
+      for passed = 1, i - 2, 2 do call('ZADD', tenants, first[i + 1], first[passed]) end
+      return first[i]
+    end
+  end
+end
+
 -- Serve one step's tenants round-robin, lowest virtual time first. True if the step is then empty.
 local function drain(step)
   local tenants, inbox = tenants_key(model, step), queue_key(model, step, DEFAULT_TENANT)
   local shared, in_inbox = call('EXISTS', tenants) == 1, call('EXISTS', inbox) == 1
+  in_inbox = in_inbox and not is_held_back[DEFAULT_TENANT]
   if not shared and not in_inbox then return true end
   if shared and in_inbox then join_round_robin(model, step, DEFAULT_TENANT) end
   local ticket = popped(model, inbox)
   while (step == BULK and bulk_room or room) > 0 and pops < MAX_POPS and bytes < MAX_BYTES do
-    local tenant = shared and call('ZRANGE', tenants, 0, 0)[1] or DEFAULT_TENANT
+    local tenant = not shared and DEFAULT_TENANT or next_tenant(tenants)
+    if not tenant then return true end
     local message, more = dequeue(model, step, tenant)
     if tenant == DEFAULT_TENANT then ticket = ticket + 1 end
     local size = message and take(message, step, ticket) or 0
@@ -130,6 +164,7 @@ local empty_steps = 0
 if room > 0 and not is_paused() then
   release_due()
   if not quarantined() then
+    for _, tenant in ipairs(held_back) do take_awaited(tenant) end
     for _, step in ipairs(STEPS) do
       if not drain(step) then break end
       empty_steps = empty_steps + 1

@@ -1,16 +1,17 @@
 -- Store outcomes, then acknowledge. Only the holder of a job's lease can.
--- ARGV: lease, then for each job: id, '' or an error code, the outcome or the error's text,
+-- ARGV: lease, the bytes that reserve.lua has counted for these, then for each job: id, '' or an error code, the outcome or the error's text,
 -- '1' to keep the lease (a canvas follows), prompt tokens, completion tokens,
 -- the end of its stream as append.lua takes it: bytes before, deltas before, the deltas,
 -- and '' or, for a bulk task, how many rows 'succeeded' or have each error code (JSON).
 -- An outcome of '' stands for the one at staged:LEASE:ID.
--- Replies the ids that this lease does not hold; or false, with no job changed, if a staged outcome is missing.
+-- Replies the ids that this lease does not hold, and whether memory is short;
+-- or false, with no job changed, if a staged outcome is missing.
 
 local USAGE_DAYS = 35
 local ARGUMENTS_PER_JOB = 10
 
 local lease, not_held = ARGV[3], {}
-local day = math.floor(now / 86400)
+local day = math.floor(now / DAY)
 local usage, answered = key('usage', day), key('answered', math.floor(now / 60))
 
 local function observe(model, name, seconds)
@@ -43,7 +44,7 @@ local function count_rows(job, rows)
 end
 
 local staged = {}
-for i = 4, #ARGV, ARGUMENTS_PER_JOB do
+for i = 5, #ARGV, ARGUMENTS_PER_JOB do
   if ARGV[i + 1] == '' and ARGV[i + 2] == '' then staged[#staged + 1] = key('staged', lease, ARGV[i]) end
 end
 if #staged > 0 and call('EXISTS', unpack(staged)) < #staged then
@@ -51,7 +52,8 @@ if #staged > 0 and call('EXISTS', unpack(staged)) < #staged then
   return false
 end
 
-for i = 4, #ARGV, ARGUMENTS_PER_JOB do
+add(MEMORY, 'written', -ARGV[4])
+for i = 5, #ARGV, ARGUMENTS_PER_JOB do
   local id, code, text = ARGV[i], ARGV[i + 1], ARGV[i + 2]
   local job = load(id)
   if not job or job.lease ~= lease then
@@ -81,7 +83,8 @@ for i = 4, #ARGV, ARGUMENTS_PER_JOB do
   end
 end
 if #staged > 0 then call('UNLINK', unpack(staged)) end -- those that came too late
+local short = is_short(0)
 reply()
-if counters[usage] then call('EXPIREAT', usage, (day + USAGE_DAYS) * 86400, 'NX') end
+if counters[usage] then call('EXPIREAT', usage, (day + USAGE_DAYS) * DAY, 'NX') end
 if counters[answered] then call('EXPIRE', answered, 120) end
-return not_held
+return {not_held, short}

@@ -10,6 +10,7 @@ for i = 4, #ARGV do
   local job = load(id)
   if job and not (keep_failed and has_failed(job)) then
     interrupt(id, job, 'cancelled', 'the job was cancelled')
+    release_outcome(id, job, -KEYS_BYTES - (job.bytes or 0))
     call('UNLINK', outcome_key(id), key('stream', id), key('body', id), key('replay', id))
     call('ZREM', has_failed(job) and key('failed') or key('history', job.model), id)
     if job.once then call('DEL', key('once', job.once)) end

@@ -2,7 +2,7 @@
 -- No message says how long its chord has left, so each call searches some more keys for unfinished chords.
 -- ARGV: seconds to keep each, then the endings of a chord's keys.
 
-local KEYS_SEARCHED, DAY = 1000, 86400
+local KEYS_SEARCHED = 1000
 -- An expiry at midnight marks a chord that was kept before, so that one which is abandoned does go.
 local midnight = (math.floor((now + ARGV[3]) / DAY) + 1) * DAY
 

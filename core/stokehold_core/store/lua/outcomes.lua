@@ -13,7 +13,11 @@ local function foreign_outcome(id)
   return readable and type(meta) == 'table' and CELERY_STATES[meta.status]
 end
 
-local function expire_stream(id, job) call('EXPIRE', key('stream', id), math.min(STREAM_SECONDS, job.ttl)) end
+-- It is written anew, because a string that has grown takes up to twice its length.
+local function expire_stream(id, job)
+  local stream = call('GET', key('stream', id))
+  if stream then call('SET', key('stream', id), stream, 'EX', math.min(STREAM_SECONDS, job.ttl)) end
+end
 
 -- Storing the same deltas again changes nothing. False if the job must start again, as Redis has lost
 -- the deltas before these. The caller saves the record.
@@ -39,11 +43,15 @@ local function close_record(id, job, state, outcome)
   if job.once then call('EXPIRE', key('once', job.once), job.ttl) end
   if job.webhook then call('ZADD', key('webhooks'), now, id) end
   if job.streams then expire_stream(id, job) end
+  if job.bytes then hold(job, -job.bytes) end
   if job.replayable then
     call('EXPIRE', key('body', id), job.ttl)
-  elseif job.has_body then
-    call('UNLINK', key('body', id))
+  else
+    if job.has_body then call('UNLINK', key('body', id)) end
+    job.bytes, job.has_body = nil, nil
   end
+  local length = outcome and #outcome or call('STRLEN', outcome_key(id))
+  hold(job, allocated(length) + KEYS_BYTES + (job.bytes or 0), now + job.ttl)
   local inline = outcome and #outcome <= INLINE_BYTES and outcome or 'null'
   notify_watchers(job, '["end",' .. cjson.encode(id) .. ',' .. cjson.encode(job.attempt or '') .. ',' .. inline .. ']')
   job.watchers = nil

@@ -53,6 +53,12 @@
 --   open-batches                     zset    batches that have not ended, by when their runner's lease lapses
 --   ended-batches                    list    the latest few, for the fleet page
 --   rate:TENANT                      string  when a tenant's request allowance is full again
+--   memory                           hash    Redis's `limit`; the bytes used, as `base` + `written`; when measured
+--   room:TENANT                      hash    a tenant's bytes: `unfinished` jobs', and ended ones' by when they expire
+--   read                             list    jobs whose results have been read, and may be dropped
+--   held-back                        zset    tenants whose results wait for room, by until when that is known
+--   awaited:TENANT, pass:TENANT      any     such a tenant's jobs that callers wait for; the one that may go ahead
+--   chord:GROUP                      string  the bytes of a chord's results so far, expiring
 --   clock                            string  when upkeep last ran
 -- Channels: stokehold:bell:MODEL wakes workers, stokehold:client:ID notifies a waiting client.
 
@@ -61,9 +67,15 @@ local DB, DATE_DONE = ARGV[1], ARGV[2]
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
+local DAY = 86400
 local STARTED = '{"status":"STARTED","result":{"hostname":'
 
-local function key(...) return 'stokehold:' .. table.concat({...}, ':') end
+local function key(kind, a, b, c)
+  if not a then return 'stokehold:' .. kind end
+  if not b then return 'stokehold:' .. kind .. ':' .. a end
+  return 'stokehold:' .. kind .. ':' .. a .. ':' .. b .. (c and ':' .. c or '')
+end
+
 local function outcome_key(id) return 'celery-task-meta-' .. id end
 local function tenants_key(model, step) return key('turns', model, step) end
 
@@ -82,6 +94,7 @@ local function is_final(job) return job.state ~= 'queued' and job.state ~= 'runn
 -- A record outlives its message, wherever that is, so that an ended job can never run again.
 local function save(id, job)
   if is_final(job) and not job.message_waits and not job.lease then
+    job.size, job.started, job.attempt = nil, nil, job.streams and job.attempt -- it is kept for long
     call('SET', key('job', id), cjson.encode(job), 'EX', job.ttl)
   else
     call('SET', key('job', id), cjson.encode(job))

@@ -1,6 +1,9 @@
 -- Where messages wait: a queue for each model, priority step and tenant.
 -- A ticket is a message's number in its queue. Its place is its ticket minus the messages popped so far.
 
+-- Stands in for a message that was taken out of turn, so that those behind it keep their tickets.
+local TAKEN = '{"stokehold":1,"headers":{"id":"taken"}}'
+
 -- The job id in a message that our own client wrote, with no need to parse it.
 local function own_id(message) return string.match(message, '^{"stokehold":%d+,"headers":{"id":"([%w-]+)"') end
 
@@ -89,6 +92,7 @@ local function dequeue(model, step, tenant)
   local message = call('RPOP', queue)
   local more = message and call('LLEN', queue) > 0
   if message and tenant ~= DEFAULT_TENANT then count(model, 'in_lanes:' .. step, -1) end
+  if message == TAKEN then count_ended({model = model, step = step, tenant = tenant}, -1) end
   if more then
     call('HINCRBY', key('popped', model), queue, 1)
   else
@@ -128,11 +132,17 @@ local function waiting(model)
   return total
 end
 
+local function leases_of(model)
+  local leases = {}
+  for _, lease in ipairs(call('ZRANGE', key('leases'), 0, -1)) do
+    if string.match(lease, '^[^|]*') == model then leases[#leases + 1] = lease end
+  end
+  return leases
+end
+
 local function running(model)
   local total = 0
-  for _, lease in ipairs(call('ZRANGE', key('leases'), 0, -1)) do
-    if string.match(lease, '^[^|]*') == model then total = total + call('HLEN', key('held', lease)) end
-  end
+  for _, lease in ipairs(leases_of(model)) do total = total + call('HLEN', key('held', lease)) end
   return total
 end
 

@@ -1,6 +1,6 @@
 -- Read jobs, and have a client notified of those that have not ended.
 -- ARGV: the client to notify or '', then for each job: id, '1' to read its stream too.
--- Replies for each: false if it is unknown; else its record, whether it has ended, and its stream.
+-- Replies for each: false if it is unknown; else its record, the bytes of its outcome if it has ended, and its stream.
 
 local JOINED_SECONDS = 10
 
@@ -21,6 +21,6 @@ for i = 4, #ARGV, 2 do
     end
   end
   local stream = job and with_stream and call('GET', key('stream', id)) or ''
-  found[#found + 1] = job and {cjson.encode(job), is_final(job) and 1 or 0, stream}
+  found[#found + 1] = job and {cjson.encode(job), is_final(job) and math.max(1, call('STRLEN', outcome_key(id))) or 0, stream}
 end
 return reply(found)

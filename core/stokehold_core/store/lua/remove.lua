@@ -34,9 +34,7 @@ local function cancel(message, step)
   save(id, job)
 end
 
-for _, lease in ipairs(call('ZRANGE', key('leases'), 0, -1)) do
-  if string.match(lease, '^[^|]*') == model then end_lease(lease) end
-end
+for _, lease in ipairs(leases_of(model)) do end_lease(lease) end
 local was_registered = call('HDEL', key('models'), model) == 1
 
 local more = true

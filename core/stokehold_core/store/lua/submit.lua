@@ -1,9 +1,12 @@
 -- Admit jobs, record them, and queue their messages.
--- ARGV: the client to notify, the bytes that new jobs may take or '', the reason to give past that,
+-- ARGV: the client to notify, '1' if Redis's memory has just been measured,
 -- then for each job: its order (JSON), its message, its body or ''.
--- Replies for each: a verdict, and the job's id or the reason.
+-- Replies false if the memory must be measured first; else for each: a verdict, and the job's id or the reason.
 
-local client, room, no_room = ARGV[3], tonumber(ARGV[4]) or math.huge, ARGV[5]
+local NEW_JOBS_UP_TO = 0.95 -- of the limit; the rest is kept for the results of accepted jobs
+local FRESH_SECONDS, FRESH_SECONDS_WHEN_SHORT = 1, 0.05
+
+local client = ARGV[3]
 
 local function read_model(name)
   local model = {backlog = 0, registered = call('HEXISTS', key('models'), name) == 1}
@@ -14,13 +17,30 @@ local function read_model(name)
 end
 
 -- All that can raise an error comes here, before the first write.
-local orders, models = {}, {}
-for i = 6, #ARGV, 3 do
+local orders, models, all_bytes = {}, {}, 0
+for i = 5, #ARGV, 3 do
   local order = cjson.decode(ARGV[i])
   order.message, order.body = ARGV[i + 1], ARGV[i + 2]
   order.bytes = #order.message + #order.body
-  orders[#orders + 1] = order
+  orders[#orders + 1], all_bytes = order, all_bytes + order.bytes
   models[order.job.model] = models[order.job.model] or read_model(order.job.model)
+end
+
+local _, limit, measured_at = memory()
+local is_fresh = math.abs(now - measured_at) < (is_short(all_bytes) and FRESH_SECONDS_WHEN_SHORT or FRESH_SECONDS)
+if ARGV[4] ~= '1' and not (is_fresh and limit < math.huge) then return false end
+make_room(all_bytes)
+
+local function why_no_room(order)
+  if not is_short(order.bytes) then return end
+  local ended, unfinished = held_by(order.job.tenant)
+  local used = memory() + order.bytes
+  local free = NEW_JOBS_UP_TO * limit - used
+  if math.min(used, ended + unfinished + order.bytes) <= HELD_PER_FREE_BYTE * free then return end
+  if unfinished + order.bytes <= free then return end -- it may queue a few jobs, which then wait
+  return string.format(
+    'Redis is near its memory limit (%d of %d MiB); this tenant holds %d MiB in ended jobs and %d MiB in others',
+    used / 2 ^ 20, limit / 2 ^ 20, ended / 2 ^ 20, unfinished / 2 ^ 20)
 end
 
 local function tenant_backlog(model, tenant)
@@ -32,13 +52,13 @@ end
 local function refusal(order)
   local model = order.job.model
   if models[model].closed then return 'model ' .. model .. ' is being removed, and takes no new jobs' end
-  if order.bytes > room then return no_room end
   if models[model].backlog >= order.max_backlog then
     return 'model ' .. model .. ' has reached its limit of ' .. order.max_backlog .. ' waiting jobs'
   end
   if order.max_tenant_backlog and tenant_backlog(model, order.job.tenant) >= order.max_tenant_backlog then
     return 'this tenant has reached its limit of ' .. order.max_tenant_backlog .. ' waiting jobs for model ' .. model
   end
+  return why_no_room(order)
 end
 
 local UNSUCCESSFUL = {failed = true, cancelled = true, expired = true}
@@ -59,9 +79,9 @@ local function submit(order)
 
   -- Redis was wiped. The model is most likely about to be registered again.
   if not model.registered then call('SADD', key('unowned'), job.model) end
-  room = room - order.bytes
   model.backlog = model.backlog + 1
-  job.state, job.at, job.attempts = 'queued', now, 0
+  job.state, job.at, job.attempts, job.bytes = 'queued', now, 0, order.bytes + KEYS_BYTES
+  hold(job, job.bytes)
   local watcher = order.watcher or client
   if watcher ~= '' then watch(job, watcher) end
   if replaced then -- or forgetting it would free a key that is now the new job's

@@ -50,6 +50,14 @@ local function drop_silent_workers()
   end
 end
 
+local function forget_expired_reads()
+  for _ = 1, 4 * BATCH do
+    local id = call('LINDEX', key('read'), 0)
+    if not id or call('EXISTS', outcome_key(id)) == 1 then return end
+    call('LPOP', key('read'))
+  end
+end
+
 -- Drop the messages of ended jobs from the head of a queue, up to `limit`. Returns how many.
 local function trim(model, step, tenant, limit)
   for dropped = 0, limit - 1 do
@@ -105,6 +113,7 @@ end
 local returned = return_lapsed()
 expire_overdue()
 drop_silent_workers()
+forget_expired_reads()
 for _, model in ipairs(call('HKEYS', key('models'))) do
   local owner = call('GET', key('quarantine', model))
   if owner and call('HEXISTS', key('workers'), owner) == 0 then call('DEL', key('quarantine', model)) end
