@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from stokehold_core.jobs.errors import StokeholdError
 
-_BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash", "more_itertools")
+_BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash")
 _WORKER = ("filelock", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
 MODULES = {
     "bulk": _BULK,
