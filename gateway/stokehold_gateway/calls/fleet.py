@@ -45,10 +45,7 @@ async def survey(context: Context, /, names: Annotated[list[Name], _FEW]) -> lis
 
 
 async def report_run(
-    context: Context,
-    /,
-    run: RunProgress,
-    rows_left: Annotated[dict[Name, RowCount], _FEW],
+    context: Context, /, run: RunProgress, rows_left: Annotated[dict[Name, RowCount], _FEW]
 ) -> bool:
     known = {model.name for model in await context.store.models()}
     id, rows_left = context.own_name(run.id), {model: rows_left[model] for model in known & rows_left.keys()}

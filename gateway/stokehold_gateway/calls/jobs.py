@@ -72,7 +72,7 @@ async def _submit(context: Context, given: Any, watcher: str) -> str:
     try:
         await context.spend()
     except HttpError:
-        if await context.store.record(id := job_id_of(context.caller.tenant, job.nonce)):
+        if await context.store.record(id := job_id_of(context.tenant, job.nonce)):
             return id  # it was accepted before, and that reply was lost
         raise
     request = await work_on_body(context.request, _parse, job)
@@ -158,7 +158,7 @@ async def listen(context: Context, /, watcher: Name) -> Response:
 
 
 async def acknowledge(context: Context, /, read: _Ids, awaited: _Ids) -> bool:
-    return await context.store.acknowledge(read, awaited, context.caller.tenant)
+    return await context.store.acknowledge(read, awaited, context.tenant)
 
 
 async def status(context: Context, /, id: Name) -> JobStatus:
@@ -173,7 +173,7 @@ async def cancel(context: Context, /, id: Name, call_name: Name) -> bool:
 
 async def forget(context: Context, /, ids: _Ids) -> None:
     owners = zip(ids, await context.store.tenants_and_sizes(ids), strict=True)
-    own = [id for id, found in owners if found and found[0] == context.caller.tenant]
+    own = [id for id, found in owners if found and found[0] == context.tenant]
     await context.store.forget(own)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import math
-import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from stokehold.remote.refusals import error_of_reply
+from stokehold_core.http_client import proxy_for
 from stokehold_core.jobs.errors import AccessDenied, InvalidRequest, Unavailable
 from stokehold_core.json_codec import dump_given, load_result
 
@@ -89,7 +89,7 @@ class Connection:
             self._http = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=_IDLE_SECONDS),
                 headers=self._headers,
-                proxy=_proxy_for(self._url),
+                proxy=proxy_for(self._url),
                 read_bufsize=_BUFFER_BYTES,
             )
             self._keeper = asyncio.create_task(_close_when_cancelled(self._http))
@@ -100,14 +100,6 @@ async def _close_when_cancelled(http: aiohttp.ClientSession) -> None:
     """asyncio.run cancels this at its end, so aiohttp does not complain of a client that was left open."""
     async with http:
         await asyncio.sleep(math.inf)  # a timer keeps a task from being collected, and an event does not
-
-
-def _proxy_for(url: str) -> str | None:
-    """aiohttp's `trust_env` would look this up on a thread for every call."""
-    parts = urlsplit(url)
-    return (
-        None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
-    )
 
 
 def _checked_url(url: str) -> str:
