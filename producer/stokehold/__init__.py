@@ -3,6 +3,7 @@
 The names here and in `stokehold.testing` are public. Every other module is private.
 """
 
+from stokehold.bulk.options import Step
 from stokehold.bulk.summary import RunSummary
 from stokehold.client import AsyncClient, Client
 from stokehold.job import AsyncJob, Job
@@ -50,6 +51,7 @@ __all__ = [
     "ResultDropped",
     "ResultTimeout",
     "RunSummary",
+    "Step",
     "StokeholdError",
     "StreamEvent",
     "Unavailable",

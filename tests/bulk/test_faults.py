@@ -126,7 +126,7 @@ def test_a_run_outlasts_trouble_in_redis(
             redis_server.start()
         else:
             redis.config_set("maxmemory", 128 * 2**20)
-            redis.setrange("ballast", 104 * 2**20, "x")  # over the share that new jobs may take
+            redis.setrange("ballast", 120 * 2**20, "x")  # over the share that new jobs may take
         supervise(m=fake_model())
         if fault == "fill":
             eventually(lambda: "memory limit" in (seen[-1].waiting or ""))
