@@ -11,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest
-from stokehold.bulk.read.inputs import Input
+from stokehold.bulk.sources import Source
+from tests.bulk.alone import open_source, read_alone, texts_of
 from tests.bulk.documents import workbook
 from tests.bulk.files import column
-from tests.bulk.reading import open_input, rows_of, save
+from tests.bulk.reading import save
 
 ROWS = 20_000
 
@@ -36,11 +37,11 @@ def write(path, version):
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.json", "a.zip", "a.parquet", "a.feather"])
 def test_a_file_that_is_saved_in_place_stops_its_run(tmp_path, name):
-    pieces = open_input(write(tmp_path / name, "old")).left_to_do()
-    texts = list(next(pieces).inputs)
+    batches = open_source(write(tmp_path / name, "old")).batches(["text"])
+    texts = texts_of([next(batches)])
     write(tmp_path / name, "new")
     with pytest.raises(InvalidRequest, match=f"{name} changed during the run"):
-        texts.extend(text for piece in pieces for text in piece.inputs)
+        texts.extend(text for batch in batches for text in texts_of([batch]))
     assert not any(text.startswith("new") for text in texts)
 
 
@@ -48,27 +49,27 @@ def test_a_run_that_a_change_stopped_is_updated_to_the_new_version(fleet, tmp_pa
     path, output = save(tmp_path / "a.csv", "text\nold"), tmp_path / "out.jsonl"
     options = {"model": "m", "task": "generate", "echo": True, "stop": " "}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InvalidRequest, match="changed during the run"):
-        read = Input.left_to_do
-        patch.setattr(Input, "left_to_do", lambda input: save(path, "text\nnew") and read(input))
+        read = Source.batches
+        patch.setattr(Source, "batches", lambda *given: save(path, "text\nnew") and read(*given))
         fleet.client.run(path, output, **options)
     assert fleet.client.run(path, output, update=True, **options).ok == 1
     assert column(output, "text") == ["new"]
 
 
 def test_a_file_that_is_replaced_while_it_is_open_gives_its_old_rows(tmp_path):
-    pieces = open_input(write(tmp_path / "a.csv", "old")).left_to_do()
-    first = next(pieces)
+    batches = open_source(write(tmp_path / "a.csv", "old")).batches(["text"])
+    first = next(batches)
     os.replace(write(tmp_path / "b.csv", "new"), tmp_path / "a.csv")
-    assert [text[:3] for piece in (first, *pieces) for text in piece.inputs] == ["old"] * ROWS
+    assert [text[:3] for text in texts_of([first, *batches])] == ["old"] * ROWS
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 def test_a_file_that_is_replaced_before_its_turn_stops_the_run(tmp_path, name):
     old, new = (workbook(A=[["text"], [text]]) if "xlsx" in name else f"text\n{text}" for text in "ab")
-    input = open_input(save(tmp_path / name, old))
+    source = open_source(save(tmp_path / name, old))
     os.replace(save(tmp_path / "draft", new), tmp_path / name)
     with pytest.raises(InvalidRequest, match=f"{name} changed during the run"):
-        rows_of(input)
+        list(source.batches(["text"]))
 
 
 @pytest.mark.parametrize("time", [0, 1])
@@ -77,16 +78,16 @@ def test_an_old_or_linked_file_is_not_taken_for_a_changed_one(tmp_path, time):
     os.utime(save(tmp_path / "a.txt", "a"), (time, time))
     (tmp_path / "in" / "b.txt").symlink_to(tmp_path / "a.txt")
     for input in ("a.txt", "in", "in/b.txt", "in/*.txt"):
-        assert [row["input"] for row in rows_of(open_input(tmp_path / input))] == ["a"]
+        assert read_alone(tmp_path / input) == ["a"]
 
 
 @pytest.mark.parametrize("is_listed_again", [False, True])
 def test_an_object_that_is_replaced_on_s3_stops_the_run(s3, is_listed_again):
     fs, path = fsspec.url_to_fs(f"{s3}/in/a.txt")
     fs.pipe_file(path, b"old")
-    input = open_input(f"{s3}/in")
+    source = open_source(f"{s3}/in")
     fs.call_s3("put_object", Bucket=path.split("/")[0], Key=path.split("/", 1)[1], Body=b"new")
     if is_listed_again:
         fs.invalidate_cache()
     with pytest.raises(InvalidRequest, match=r"a\.txt changed during the run"):
-        rows_of(input)
+        list(source.batches(["text"]))

@@ -12,8 +12,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from stokehold import InvalidRequest
-from stokehold.bulk.read.splitters import ModelRoom
-from tests.bulk.reading import open_input, read_rows, rows_of, save
+from stokehold.bulk.steps.split import CHUNK_COLUMNS, Split, TokenBudget
+from tests.bulk.alone import open_source, texts_of
+from tests.bulk.reading import open_input, save
 from tests.support import eventually
 
 WORDS = ["the", "boiler", "Steam", "pressure", "naïve", "汉字没有空格", "🔥", "x" * 150, "3.14", "\u200b"]
@@ -39,20 +40,26 @@ def trained(kind):
 def words(room=1000):
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return ModelRoom(tokenizer.to_str(), room)
+    return TokenBudget(tokenizer.to_str(), room)
 
 
-def open_rows(rows, tmp_path, **options):
-    return open_input(save(tmp_path / "in.jsonl", "\n".join(map(json.dumps, rows))), **options)
+def split(data, budget, tokens, overlap=0, column="text", others=()):
+    """A row with a title has the prompt "TITLE: CHUNK !"."""
+
+    def frames(cells, _):
+        return [[["", ""] if title is None else [f"{title}: ", " !"]] for title in cells.values("title")]
+
+    step = Split(budget, tokens, overlap, lambda _: column, frames)
+    return list(step.apply(open_source(data).batches([column, "title", *CHUNK_COLUMNS, *others])))
 
 
-def chunks_of(text, tmp_path, **options):
-    return [row["input"] for row in rows_of(open_rows([{"text": text}], tmp_path, room=words(), **options))]
+def values(batches, *names):
+    return [row for batch in batches for row in zip(*map(batch.cells.values, names), strict=True)]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("seed", range(6))
-def test_every_chunk_fits_and_no_text_is_dropped(kind, seed, tmp_path):
+def test_every_chunk_fits_and_no_text_is_dropped(kind, seed):
     chance, tokenizer = random.Random(seed), trained(kind)
     size, room = chance.randint(5, 60), chance.randint(40, 70)
     overlap = chance.choice([0, size // 4, size // 2])
@@ -61,26 +68,18 @@ def test_every_chunk_fits_and_no_text_is_dropped(kind, seed, tmp_path):
         for _ in range(12)
     ]
     records = [{"id": id, "title": "the " * chance.randint(0, 9), "text": t} for id, t in enumerate(texts)]
-    options = {
-        "chunk_tokens": size,
-        "chunk_overlap": overlap,
-        "template": "{title}:{text}!",
-        "keep": "id,text",
-    }
-    rows = rows_of(
-        open_rows(records, tmp_path, room=ModelRoom(tokenizer.to_str(), room, "Steam "), **options)
-    )
+    batches = split(records, TokenBudget(tokenizer.to_str(), room, "Steam "), size, overlap)
+    rows = values(batches, "id", "title", "chunk", "start", "end", "text")
     for id, text in enumerate(texts):
-        own, covered = [row for row in rows if row["id"] == id], 0
-        assert [row["chunk"] for row in own] == list(range(len(own)))
-        for row in own:
-            assert row["text"] == text[row["start"] : row["end"]]
-            assert len(tokenizer.encode(row["text"])) <= size
-            assert len(tokenizer.encode("Steam " + row["input"])) <= room
-            assert not text[covered : row["start"]].strip()
-            assert row["end"] > covered
-            assert overlap or row["start"] >= covered
-            covered = row["end"]
+        own, covered = [row[1:] for row in rows if row[0] == id], 0
+        for expected, (title, number, start, end, chunk) in enumerate(own):
+            assert (number, chunk) == (expected, text[start:end])
+            assert len(tokenizer.encode(chunk)) <= size
+            assert len(tokenizer.encode(f"Steam {title}: {chunk} !")) <= room
+            assert not text[covered:start].strip()
+            assert end > covered
+            assert overlap or start >= covered
+            covered = end
         assert covered == len(text.rstrip())
 
 
@@ -94,14 +93,25 @@ def test_every_chunk_fits_and_no_text_is_dropped(kind, seed, tmp_path):
         ("a b c d e f g h", ["a b c d e f", "g h"]),
     ],
 )
-def test_a_cut_falls_at_the_strongest_break(text, expected, tmp_path):
-    assert chunks_of(text, tmp_path, chunk_tokens=6) == expected
+def test_a_cut_falls_at_the_strongest_break(text, expected):
+    assert texts_of(split([text], words(), 6)) == expected
 
 
-def test_an_overlap_begins_at_a_sentence_or_else_at_a_word(tmp_path):
-    options = {"chunk_tokens": 6, "chunk_overlap": 3}
-    assert chunks_of("A b c d. E f. G h i.", tmp_path, **options) == ["A b c d. E f.", "E f. G h i."]
-    assert chunks_of("a b c d e f g h", tmp_path, **options) == ["a b c d e f", "d e f g h"]
+def test_an_overlap_begins_at_a_sentence_or_else_at_a_word():
+    assert texts_of(split(["A b c d. E f. G h i."], words(), 6, 3)) == ["A b c d. E f.", "E f. G h i."]
+    assert texts_of(split(["a b c d e f g h"], words(), 6, 3)) == ["a b c d e f", "d e f g h"]
+
+
+def test_rows_count_each_files_chunks(tmp_path):
+    save(tmp_path / "a.txt", "a b\n" * 5000)
+    save(tmp_path / "b.txt", "c d")
+    table = pa.concat_tables(batch.table for batch in split(tmp_path, words(), 1))
+    assert table["row"].to_pylist() == [*range(1, 10_001), 1, 2]
+
+
+def test_the_views_that_polars_gives_are_copied_for_each_chunk():
+    frame = pl.DataFrame({"text": ["a b", "c"], "tag": ["x", "y"]})
+    assert values(split(frame, words(), 1), "text", "tag") == [("a", "x"), ("b", "x"), ("c", "y")]
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
@@ -109,19 +119,23 @@ def test_a_tables_columns_come_through_and_a_bad_row_keeps_its_place(ending, tmp
     records = [{"Body": body, "start": "May"} for body in ["a b c", None, " ", *["d"] * 100]]
     save(tmp_path / "in.jsonl", "\n".join(map(json.dumps, records)))
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "in.parquet")
-    rows = read_rows(tmp_path / f"in.{ending}", room=words(), column="body", keep="start", chunk_tokens=2)
-    assert [row.get("input") or row["error"].split(": ")[-1] for row in rows] == [
-        *("a b", "c", "body is missing or null", "body is empty"),
-        *["d"] * 100,
-    ]
-    assert [(row["start"], row["input_start"]) for row in rows[:3]] == [(0, "May"), (4, "May"), (None, "May")]
+    batches = split(tmp_path / f"in.{ending}", words(), 2, column="body")
+    assert texts_of(batches, "body") == ["a b", "c", "body is missing or null", "body is empty", *["d"] * 100]
+    assert values(batches, "start", "input_start")[:3] == [(0, "May"), (4, "May"), (None, "May")]
 
 
-def test_a_row_whose_template_leaves_no_room_fails_alone(tmp_path):
+def test_a_row_whose_template_leaves_no_room_fails_alone():
     records = [{"title": "a b c d", "text": "x"}, {"title": "a", "text": "x y z w"}]
-    rows = rows_of(open_rows(records, tmp_path, room=words(4), template="{title} {text}", chunk_tokens=4))
-    assert rows[0]["error"].startswith("line 1: no text fits in a chunk")
-    assert [row["input"] for row in rows[1:]] == ["a x y z", "a w"]
+    failed, *chunks = texts_of(split(records, words(5), 4))
+    assert failed.startswith("no text fits in a chunk")
+    assert chunks == ["x y z", "w"]
+
+
+def test_a_chunk_fits_the_model_with_the_template_around_it(fleet, tmp_path):
+    rows = [{"title": "word " * 10, "text": "word " * 50}]
+    options = {"model": "m", "task": "embed", "template": "{title}{text}", "chunk_tokens": 50}
+    fleet.client.run(rows, tmp_path / "out", **options)
+    assert pq.read_table(tmp_path / "out").sort_by("row")["prompt_tokens"].to_pylist() == [50, 20]
 
 
 @pytest.mark.parametrize(
@@ -133,9 +147,9 @@ def test_a_row_whose_template_leaves_no_room_fails_alone(tmp_path):
         ({"chunk_tokens": 4, "template": "{a} {b}"}, "one column of text"),
     ],
 )
-def test_chunks_that_cannot_be_cut_are_refused(options, cause, tmp_path):
+def test_chunks_that_cannot_be_cut_are_refused(options, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        open_rows([{"a": "x", "b": "y"}], tmp_path, **options)
+        open_input([{"a": "x", "b": "y"}], **options)
 
 
 def test_the_fleets_tokenizer_makes_chunks_fit_with_the_models_own_prompt(fleet, tmp_path):
@@ -188,7 +202,7 @@ def test_a_large_kept_column_is_copied_for_only_a_few_chunks_at_a_time(tmp_path,
     row = {"text": "word " * 100, "html": "x" * 2**20}
     save(tmp_path / "in.jsonl", json.dumps(row))
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "in.parquet")
-    input = open_input(tmp_path / f"in.{ending}", words(), chunk_tokens=1, keep="html")
-    sizes = [rows.carried["html"].nbytes for rows in input.left_to_do()]
+    batches = split(tmp_path / f"in.{ending}", words(), 1, others=["html"])
+    sizes = [sum(map(len, batch.cells.values("html"))) for batch in batches]
     assert sum(sizes) >> 20 == 100
     assert max(sizes) >> 20 <= 32

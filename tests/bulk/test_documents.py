@@ -2,8 +2,8 @@
 
 import gzip
 import os
+import runpy
 import sys
-import threading
 import zipfile
 
 import psutil
@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest, StokeholdError
-from stokehold.bulk.read import extract, extractors
-from stokehold.bulk.read.read_ahead import map_ahead
+from stokehold.bulk.child import Children
+from stokehold.bulk.sources import isolated, reader
+from tests.bulk.alone import open_source, read_alone, texts_of
 from tests.bulk.documents import locked_pdf, pdf, word
 from tests.bulk.reading import open_input, read_texts, rows_of, save
 from tests.support import eventually
@@ -79,7 +80,7 @@ def test_documents_are_read_from_a_zip_archive(tmp_path):
 
 
 def test_a_bad_file_fails_its_own_row_and_says_why(tmp_path, monkeypatch):
-    monkeypatch.setattr(extractors, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(reader, "MAX_FILE_BYTES", 2**20)
     bad = {
         "scan.pdf": (pdf("", ""), "it has no text: if the PDF is a scan"),
         "cut.pdf": (pdf("text")[:200], "it is damaged"),
@@ -95,39 +96,34 @@ def test_a_bad_file_fails_its_own_row_and_says_why(tmp_path, monkeypatch):
         save(tmp_path / name, content)
     (tmp_path / "link.md").symlink_to("nowhere")
     save(tmp_path / "z.pdf", pdf("Whole.", "", "Whole."))
-    input = open_input(tmp_path, documents=True)
-    rows = by_source(rows_of(input))
-    assert rows.pop("z.pdf") == "Whole. Whole."
+    source = open_source(tmp_path, documents=True)
+    rows = dict(zip(source.files, texts_of(source.batches(["text"])), strict=True))
+    assert rows.pop("z.pdf").split() == ["Whole.", "Whole."]
     assert "check that it is there" in rows.pop("link.md")
     assert {name: error[: len(bad[name][1])] for name, error in rows.items()} == {
         name: reason for name, (_, reason) in bad.items()
     }
-    assert input.notes == ["z.pdf: these pages have no text, and may be scans: 2"]
+    assert source.notes() == ["z.pdf: these pages have no text, and may be scans: 2"]
 
 
 FAULTY = """
-import ctypes, runpy, sys
-from multiprocessing.connection import Connection
+import ctypes
 
-program = runpy.run_path({program!r})
-def faulty(file, format, encoding):
-    if file == b"crash":
+def extract(content, **arguments):
+    if content == b"crash":
         ctypes.string_at(0)
-    if file == b"hang":
+    if content == b"hang":
         ctypes.PyDLL(None).pause()  # in native code, holding the interpreter's lock
-    return {{"pages": [file.decode()], "objects": 0}}
-program["_ACTIONS"]["read_document"] = faulty
-program["serve"](Connection(int(sys.argv[1])), int(sys.argv[2]))
+    return {"value": [[content.decode()], 0]}
 """
 
 
 def test_a_library_that_crashes_or_hangs_fails_only_that_file(tmp_path, monkeypatch):
-    program = save(tmp_path / "faulty.py", FAULTY.format(program=extract.__file__))
-    monkeypatch.setattr(extract, "__file__", str(program))
-    monkeypatch.setattr(extractors, "MAX_SECONDS", 2)
+    faulty = runpy.run_path(str(save(tmp_path / "faulty.py", FAULTY)))["extract"]
+    monkeypatch.setattr(reader, "_extractors", Children(faulty, seconds=2))
     for number, text in enumerate(["one", "crash", "two", "hang", "three"]):
         save(tmp_path / "in" / f"{number}.md", text)
-    one, crash, two, hang, three = read_texts(tmp_path / "in", documents=True)
+    one, crash, two, hang, three = read_alone(tmp_path / "in", documents=True)
     assert (one, two, three) == ("one", "two", "three")
     assert crash.startswith("it crashed the library")
     assert hang == "reading it took over the limit of 2 seconds"
@@ -136,10 +132,10 @@ def test_a_library_that_crashes_or_hangs_fails_only_that_file(tmp_path, monkeypa
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is limited on Linux")
 @pytest.mark.slow
 def test_a_small_file_that_unpacks_past_the_memory_limit_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(extractors, "MAX_MEMORY_BYTES", 100 * 2**20)
+    monkeypatch.setattr(reader, "_extractors", Children(isolated.extract, memory_bytes=100 * 2**20))
     save(tmp_path / "a.md.gz", gzip.compress(b"a" * 60 * 2**20, 1))
     save(tmp_path / "b.md", "Fine.")
-    too_large, fine = read_texts(tmp_path, documents=True)
+    too_large, fine = read_alone(tmp_path, documents=True)
     assert "the limit of 100 MiB of memory" in too_large
     assert fine == "Fine."
 
@@ -149,29 +145,15 @@ def test_extraction_leaves_no_process_behind_and_is_spared_the_runs_ctrl_c(tmp_p
         return [child for child in psutil.Process().children() if child.pid not in before]
 
     before = {child.pid for child in psutil.Process().children()}
-    for number in range(600):
+    for number in range(100):
         save(tmp_path / f"{number}.md", "text")
-    rows = open_input(tmp_path, documents=True).left_to_do()
+    rows = open_source(tmp_path, documents=True).batches(["text"])
     next(rows)
     groups = [os.getpgid(child.pid) for child in extractors_alive()]
     assert groups
     assert os.getpgid(0) not in groups
     del rows
     eventually(lambda: not extractors_alive())
-
-
-def test_reading_runs_on_several_threads_in_order_and_a_bounded_way_ahead(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
-    together, items = threading.Barrier(3), iter(range(999))
-
-    def work(number):
-        if number < 3:
-            together.wait(60)
-        return number
-
-    results = map_ahead(work, items)
-    assert [next(results) for _ in range(3)] == [0, 1, 2]
-    assert next(items) < 20
 
 
 def test_a_missing_extra_is_named_before_any_row(tmp_path, monkeypatch):

@@ -9,21 +9,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest
-from stokehold.bulk.read.sources import zstd
-from tests.bulk.files import column, jsonl, parquet, records
+from stokehold.bulk.cells import BATCH_ROWS
+from stokehold.bulk.sources.file import zstd
+from tests.bulk.files import jsonl, parquet
+from tests.bulk.reading import read_rows, save
 
 
 @pytest.fixture
-def read(fleet, tmp_path):
+def read(tmp_path):
     """What a run makes of a file's bytes: each row's prompt, or its error."""
 
     def read(name, data, **options):
-        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        options = {"model": "m", "task": "generate", "echo": True, "stop": " "} | options
-        fleet.client.run(tmp_path / name, tmp_path / "out.jsonl", **options)
-        rows = records(tmp_path / "out.jsonl")
+        rows = read_rows(save(tmp_path / name, data), **options)
         assert [row["row"] for row in rows] == list(range(1, len(rows) + 1))
-        return [row["error"] or row["text"] for row in rows]
+        return [row.get("input") or row["error"] for row in rows]
 
     return read
 
@@ -57,8 +56,8 @@ def test_csv_as_people_save_it_reads_like_the_clean_file(read, saved):
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
 def test_a_line_end_inside_quotes_stays_as_it_is(read, tmp_path, end):
-    assert read("a.csv", CSV.replace("\n", end), keep="text") == ["café, au lait", f"two{end}lines"]
-    assert column(tmp_path / "out.jsonl", "input_text")[1] == f"two{end}lines"
+    assert read("a.csv", CSV.replace("\n", end)) == ["café, au lait", f"two{end}lines"]
+    assert read_rows(tmp_path / "a.csv", keep="text")[1]["text"] == f"two{end}lines"
 
 
 def test_a_space_after_each_comma_is_not_text(read):
@@ -66,8 +65,8 @@ def test_a_space_after_each_comma_is_not_text(read):
 
 
 def test_csv_texts_stay_literal(read, tmp_path):
-    assert read("a.csv", "id,text\n007,NA\n1e3,null\n,007\n", keep="id") == ["NA", "null", "007"]
-    assert column(tmp_path / "out.jsonl", "id") == ["007", "1e3", ""]
+    assert read("a.csv", "id,text\n007,NA\n1e3,null\n,007\n") == ["NA", "null", "007"]
+    assert [row["id"] for row in read_rows(tmp_path / "a.csv", keep="id")] == ["007", "1e3", ""]
 
 
 def test_a_broken_csv_row_fails_in_its_own_place(read):
@@ -77,9 +76,8 @@ def test_a_broken_csv_row_fails_in_its_own_place(read):
     assert read("a.csv", saved) == [extra, "c\nd", extra.replace("3", "1"), not_text, "e", extra]
 
 
-def test_broken_csv_rows_keep_their_places_across_blocks(read, monkeypatch):
-    monkeypatch.setattr("stokehold.bulk.read.csv_reader.CHUNK_BYTES", 400)
-    lines = [f"{n},t{n}" + ",x" * (n % 7 == 0 or 100 < n < 150) for n in range(300)]
+def test_broken_csv_rows_keep_their_places_across_batches(read):
+    lines = [f"{n},t{n}" + ",x" * (n % 7 == 0 or abs(n - BATCH_ROWS) < 25) for n in range(2 * BATCH_ROWS)]
     found = read("a.csv", "\n".join(["id,text", *lines]))
     assert [text if text[1].isdigit() else None for text in found] == [
         None if line.endswith("x") else line.split(",")[1] for line in lines
@@ -90,15 +88,15 @@ def test_broken_csv_rows_keep_their_places_across_blocks(read, monkeypatch):
     ("name", "clean"), [("a.txt", "a, b\ncafé\n"), ("a.jsonl", '{"text": "a, b"}\n{"Text": "café"}\n')]
 )
 @pytest.mark.parametrize(
-    "save",
+    "resave",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.replace("\n", "\n \n"),
         lambda text: text.replace("\n", "\r").rstrip(),
     ],
 )
-def test_lines_as_people_save_them_read_like_the_clean_file(read, name, clean, save):
-    assert read(name, save(clean)) == ["a, b", "café"]
+def test_lines_as_people_save_them_read_like_the_clean_file(read, name, clean, resave):
+    assert read(name, resave(clean)) == ["a, b", "café"]
 
 
 def test_a_bad_line_fails_alone_and_names_its_line(read):
@@ -175,14 +173,13 @@ def test_an_empty_file_gives_an_empty_output(read, name, saved):
         ("d[1].jsonl", ["d[1].jsonl"]),
     ],
 )
-def test_a_folder_or_glob_names_each_rows_file(fleet, tmp_path, pattern, sources):
+def test_a_folder_or_glob_names_each_rows_file(tmp_path, pattern, sources):
     folder = tmp_path / "in"
     for name in ("a.parquet", "b/c.parquet", "_temporary/e.parquet", ".f.parquet"):
         parquet(folder / name, text=["one", "two"])
     jsonl(folder / "d[1].jsonl", {"text": "one"}, {"text": "two"})
     (folder / "README.md").write_text("not data")
-    fleet.client.run(folder / pattern, tmp_path / "out", model="m", task="embed")
-    places = [(row["source"], row["row"]) for row in records(tmp_path / "out")]
+    places = [(row["source"], row["row"]) for row in read_rows(folder / pattern)]
     assert places == [(source, row) for source in sources for row in (1, 2)]
 
 

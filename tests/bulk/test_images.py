@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from stokehold import InvalidRequest
-from stokehold.bulk.read import image_readers
-from stokehold.bulk.read.readers import DataReader
+from stokehold.bulk.sources import documents
+from tests.bulk.alone import open_source
 from tests.bulk.documents import drawn_pdf, image, locked_pdf, pdf
 from tests.bulk.files import column, parquet
 from tests.bulk.reading import open_input, read_rows, rows_of, save
@@ -100,10 +100,10 @@ def test_a_forms_values_are_drawn(tmp_path):
 
 
 def test_a_column_of_images_is_batched_by_its_decoded_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_readers, "CHUNK_BYTES", 3 * len(image("red")) // 2 + 30)
+    monkeypatch.setattr(documents, "BATCH_BYTES", 3 * len(image("red")) // 2 + 30)
     photos = [image("red")] * 5 + [b"junk"]
-    reader = image_readers.ImageColumnReader(DataReader(pa.table({"photo": photos, "id": range(6)})), "photo")
-    batches = list(reader.chunks([]))
+    source = open_source(pa.table({"photo": photos, "id": range(6)}), image_column="photo")
+    batches = [batch.cells for batch in source.batches([])]
     assert [batch.values("id") for batch in batches] == [[0], [1], [2], [3], [4, 5]]
     assert [list(batch.unreadable) for batch in batches] == [[], [], [], [], [1]]
 

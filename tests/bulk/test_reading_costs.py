@@ -13,27 +13,31 @@ import pyarrow.parquet as pq
 import pytest
 
 from stokehold.bulk.plan.cutting import cut_into_tasks
-from stokehold.bulk.read.readers import DataReader
-from stokehold.bulk.read.row_sizes import row_bytes
+from stokehold.bulk.row_sizes import row_bytes
+from tests.bulk.alone import open_source
 from tests.bulk.documents import workbook
 from tests.bulk.reading import open_input, save
 
 CAPPED = """
 import json, resource, sys
+from itertools import islice
 from pathlib import Path
 from stokehold import InvalidRequest
-from stokehold.bulk.read import extractors
-from tests.bulk.reading import open_input
+from stokehold.bulk.child import Children
+from stokehold.bulk.sources import isolated, reader
+from tests.bulk.alone import open_source
 
 def mebibytes(field):
     return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) // 1024
 
 resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
 resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30, 3 * 2**30))
-extractors.MAX_MEMORY_BYTES = 2**27  # of the process that opens a workbook
+reader._extractors = Children(isolated.extract, memory_bytes=2**27)  # which open workbooks
+path, column, batches = json.loads(sys.argv[1])
 before = mebibytes("VmHWM:")
 try:
-    outcome = sum(map(len, open_input(sys.argv[1], **json.loads(sys.argv[2])).left_to_do()))
+    read = islice(open_source(path).batches([column]), batches)
+    outcome = sum(len(batch.cells.values(column)) for batch in read)
 except InvalidRequest as refusal:
     outcome = str(refusal)
 print(json.dumps([outcome, mebibytes("VmHWM:") - before]))
@@ -42,9 +46,9 @@ print(json.dumps([outcome, mebibytes("VmHWM:") - before]))
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
 
 
-def read_capped(path, **options):
+def read_capped(path, column="text", batches=None):
     """The number of rows or the refusal, and by how many MiB the reading raised the peak of memory."""
-    command = [sys.executable, "-c", CAPPED, path, json.dumps(options)]
+    command = [sys.executable, "-c", CAPPED, json.dumps([str(path), column, batches])]
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
@@ -75,8 +79,8 @@ def test_a_table_that_repeats_long_texts_is_read_in_bounded_memory(tmp_path, nam
     write = pq.write_table if name == "a.parquet" else pa.feather.write_feather
     write(pa.table({column: shape(repeated_documents())}), tmp_path / name, **options)
     assert (tmp_path / name).stat().st_size < 50_000
-    rows, mebibytes = read_capped(tmp_path / name, task="generate", limit=1)
-    assert rows == 1
+    rows, mebibytes = read_capped(tmp_path / name, column, batches=1)
+    assert 0 < rows < 400
     assert mebibytes < 250
 
 
@@ -104,8 +108,8 @@ def test_a_rows_size_is_that_of_its_decoded_values(column):
 def test_data_in_memory_is_cut_by_its_decoded_size(as_table):
     text = "a" * 2**20
     table = pa.table({"text": pa.DictionaryArray.from_arrays([0] * 300, [text])})
-    chunks = DataReader(table if as_table else [text] * 300).chunks(["text"])
-    assert [len(chunk) // 10 for chunk in chunks] == [12, 12, 4]
+    batches = open_source(table if as_table else [text] * 300).batches(["text"])
+    assert [len(batch) // 10 for batch in batches] == [12, 12, 4]
 
 
 def test_an_unused_column_of_a_feather_file_is_not_unpacked(tmp_path):
@@ -121,7 +125,7 @@ def test_an_unused_column_of_a_feather_file_is_not_unpacked(tmp_path):
     [
         ([["text"], ["a"], *[[]] * 399_997, [None] * 25 + ["stray"]], {}, 1),
         ([["text", "unused"], *[["a", "long " * 6000]] * 8000], {}, 8000),
-        ([["text"], *[["long " * 6000]] * 8000], {"limit": 1}, 1),
+        ([["text"], *[["long " * 6000]] * 8000], {"batches": 1}, 560),
     ],
     ids=["stray", "unused", "repeated"],
 )
@@ -136,8 +140,8 @@ def test_a_bzip2_zip_is_unpacked_as_far_as_it_is_read(tmp_path):
         with archive.open("a.txt", "w") as file:
             file.writelines([b"first\n" * 5000, *[b" " * 2**24] * 10])
         archive.writestr(".padding", np.random.default_rng(0).bytes(50_000))
-    rows, mebibytes = read_capped(tmp_path / "a.zip", limit=1)
-    assert rows == 1
+    rows, mebibytes = read_capped(tmp_path / "a.zip", batches=1)
+    assert rows == 4096
     assert mebibytes < 100
 
 
@@ -152,7 +156,7 @@ def compressed(path, head, block, count):
     ("name", "head", "cause", "most"),
     [
         ("a.csv.zst", b"text\n", "row 1, on line 2, is over the limit of 8 MiB", 100),
-        ("a.csv.zst", b"", "no column is called text", 100),
+        ("a.csv.zst", b"", "row 1, on line 2, is over the limit of 8 MiB", 100),
         ("a.jsonl.zst", b'{"text": "', "line 1 is over the limit of 128 MiB", 350),
     ],
 )

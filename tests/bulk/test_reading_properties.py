@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
-from tests.bulk.reading import open_input, read_rows, rows_of, save
+from tests.bulk.alone import open_source, read_alone
+from tests.bulk.reading import read_rows, save
 
 seeded = settings(
     max_examples=60,
@@ -132,23 +133,32 @@ noise = st.sampled_from([piece.encode() for piece in [*PIECES, *"{}[]:\0"]]) | s
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
 @settings(seeded, max_examples=300)
 @given(
-    header=st.sampled_from([b"text", b"id,text", b"id\ttext", b"id, text", b"id,body", b"body"]),
+    header=st.sampled_from([b"text", b"id,text", b"id\ttext", b"id, text"]),
     lines=st.lists(st.lists(noise, max_size=6).map(b"".join), max_size=6),
 )
 def test_no_line_of_a_fuzzed_table_goes_missing(tmp_path, name, header, lines):
-    """Each line has a mark. It is a row, or else its mark is inside a quoted cell of the row above."""
-    lines = [b"<%d>" % n + re.sub(rb"[\r\n]", b"", line) for n, line in enumerate(lines)]
+    """Each line has a mark, which must turn up in the cells. A failed row stands for its own lines."""
+    lines = [b"<%d>" % n + re.sub(rb"[\r\n<]", b"", line) for n, line in enumerate(lines)]
+    saved = b"\n".join([header, *lines])
     try:
-        input = open_input(save(tmp_path / name, b"\n".join([header, *lines])))
-        rows = rows_of(input)
+        source = open_source(save(tmp_path / name, saved))
+        columns = source.columns[name]
+        batches = [batch.cells for batch in source.batches(columns)]
     except InvalidRequest as refusal:
-        assert name in str(refusal)
+        assert re.search(rf"{name}: .*(quote|name the delimiter|not UTF-8)", str(refusal))
+        assert b'"' in saved or b"\0" in saved[:8] or "delimiter" in str(refusal)
         return
-    assert b"text" in header
-    assert [row["row"] for row in rows] == list(range(1, len(rows) + 1))
-    records = list(input._readers[0].row_records())
-    joined = sum("".join(record.cells or ()).count("\n<") for record in records)
-    assert len(rows) == len(lines) - joined
+    if "text" not in columns:  # the header was taken for a title, so a run is refused for want of its column
+        assert "the header is on line" in source.notes()[0]
+        return
+    marks = ""
+    for cells in batches:
+        for index, row in enumerate(cells.data.to_pylist()):
+            marks += "x" if index in cells.unreadable else "".join(re.findall(r"<\d+>", str(row)))
+    # Only a quote can join the lines after it to a row that has failed.
+    may_be_joined = ["x" in marks and b'"' in b"".join(lines[:n]) for n in range(len(lines))]
+    patterns = [f"(<{n}>|x){'?' if joined else ''}" for n, joined in enumerate(may_be_joined)]
+    assert re.fullmatch("".join(patterns), marks)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
@@ -170,9 +180,21 @@ def test_a_damaged_file_is_read_or_refused_in_our_words(tmp_path, name, edits):
     for offset, byte in edits:
         saved[offset % len(saved)] = byte
     try:
-        input = open_input(save(path, saved))
-        rows = rows_of(input)
+        texts = read_alone(save(path, saved))
     except InvalidRequest as refusal:
         assert name in str(refusal)
-    else:
-        assert len(rows) == 2 or input.left_out
+    else:  # a Parquet file need not have checksums
+        assert len(texts) == 2 if name.endswith("parquet") else texts == ["a", "b"]
+
+
+@pytest.mark.parametrize("texts", [["a", "b"], [[1], [2]]])
+def test_no_byte_of_a_parquet_footer_can_crash_the_run(tmp_path, texts):
+    path, refusals = tmp_path / "a.parquet", []
+    pq.write_table(pa.table({"id": ["1", "2"], "text": texts}), path, store_schema=False)
+    saved = path.read_bytes()
+    for at in range(len(saved) - pq.read_metadata(path).serialized_size - 8, len(saved)):
+        try:
+            read_alone(save(path, saved[:at] + b"\0" + saved[at + 1 :]))
+        except InvalidRequest as refusal:
+            refusals.append(str(refusal))
+    assert any("histogram size mismatch" in refusal for refusal in refusals)

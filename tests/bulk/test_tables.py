@@ -37,7 +37,7 @@ def test_where_a_json_array_breaks_one_failed_row_says_so(tmp_path, rest):
 
 @pytest.mark.parametrize("piece_length", [1, 7, 2**20])
 def test_an_array_is_read_as_the_same_items_in_jsonl(tmp_path, monkeypatch, piece_length):
-    monkeypatch.setattr("stokehold.bulk.read.json_array_reader._PIECE_LENGTH", piece_length)
+    monkeypatch.setattr("stokehold.bulk.sources.lines._PIECE_LENGTH", piece_length)
     items = [
         b'{"text": "a \\ud83d b"}',
         b'{"text": "\\ud83d\\ude00 ], \\" [", "unused": [NaN, -Infinity, 1.5e3]}',

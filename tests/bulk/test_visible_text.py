@@ -2,10 +2,9 @@
 
 import pytest
 
-from stokehold.bulk.read import extract
-from stokehold.bulk.read.visible_text.html import html_text
-from stokehold.bulk.read.visible_text.pdf import pdf_pages
-from stokehold.bulk.read.visible_text.word import MAX_XML_BYTES, word_text
+from stokehold.bulk.sources.isolated.html import read_html
+from stokehold.bulk.sources.isolated.pdf import read_pdf
+from stokehold.bulk.sources.isolated.word import MAX_XML_BYTES, read_word
 from tests.bulk.documents import drawn_pdf, word_of_xml
 from tests.bulk.reading import open_input, read_texts, rows_of, save
 
@@ -62,7 +61,7 @@ HTML = {
 
 @pytest.mark.parametrize(("html", "seen"), HTML.values(), ids=HTML)
 def test_html(html, seen):
-    assert html_text(html) == seen
+    assert read_html(html.encode(), "utf-8") == seen
 
 
 def run(text, properties=""):
@@ -204,12 +203,12 @@ WORD = {
 
 @pytest.mark.parametrize(("body", "seen"), WORD.values(), ids=WORD)
 def test_word(body, seen):
-    assert word_text(word_of_xml(body, **PARTS))[0] == seen
+    assert read_word(word_of_xml(body, **PARTS))[0] == [seen]
 
 
 def test_a_word_files_comments_come_last():
     file = word_of_xml(paragraph("Body"), comments=f"<w:comment>{paragraph('Check this.')}</w:comment>")
-    assert word_text(file)[0] == "Body\n\nComment: Check this."
+    assert read_word(file)[0] == ["Body\n\nComment: Check this."]
 
 
 def lines(*texts):
@@ -290,14 +289,12 @@ PDF = {
 
 @pytest.mark.parametrize(("page", "seen"), PDF.values(), ids=PDF)
 def test_pdf(page, seen):
-    with extract._open_pdf(drawn_pdf(*page)) as pdf:
-        assert pdf_pages(pdf) == [seen]
+    assert read_pdf(drawn_pdf(*page)) == ([seen], 0)
 
 
 def test_fields_keep_their_values_when_a_merge_has_dropped_their_form():
     file = drawn_pdf(lines("Name:", "Yes"), widget("a", "/FT/Tx/V(Ada)"), widget("b", box("Yes"), 80, 682))
-    with extract._open_pdf(file.replace(b"/AcroForm", b"/Leftover")) as pdf:
-        assert pdf_pages(pdf) == ["Name: Ada\n☒ Yes"]
+    assert read_pdf(file.replace(b"/AcroForm", b"/Leftover")) == (["Name: Ada\n☒ Yes"], 0)
 
 
 def test_a_run_gets_this_text_and_names_what_could_not_be_read(tmp_path):

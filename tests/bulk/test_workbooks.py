@@ -8,6 +8,8 @@ import pytest
 import xlsxwriter
 
 from stokehold import InvalidRequest
+from stokehold.bulk.sources.isolated.sheets import count_rows
+from tests.bulk.alone import open_source, texts_of
 from tests.bulk.documents import workbook
 from tests.bulk.files import column
 from tests.bulk.reading import open_input, read_rows, read_texts, rows_of, save
@@ -162,6 +164,19 @@ def test_sheets_with_the_same_header_are_read_and_the_others_are_named(tmp_path)
     assert input.total == 2
     assert [(row["row"], row["id"], row["input"]) for row in rows_of(input)] == [(1, 1, "a"), (2, 2, "d")]
     assert input.notes == ["a.xlsx: read the sheet 'May', 'June', and not Old, Words"]
+
+
+def test_cells_to_the_right_of_the_header_are_counted(tmp_path):
+    rows = [["id", "text"], *[[n, "a"] for n in range(5)], [5, "b", None, "aside"], [None, None, "below"]]
+    source = open_source(save(tmp_path / "a.xlsx", workbook(A=rows)))
+    assert texts_of(source.batches(["text"])) == [*"aaaaa", "b"]
+    assert source.notes() == ["a.xlsx: rows with unread cells right of the header: 2, from row 7"]
+
+
+@pytest.mark.parametrize("name", ["orders.xls", "orders.ods"])
+def test_cells_past_a_width_are_found_in_sheets_that_cannot_be_streamed(name):
+    narrow, whole = ("May", 3, 6, []), ("May", 3, 7, [])
+    assert count_rows((SAMPLES / name).read_bytes(), [narrow, whole]) == [(4, [5, 6, 7, 8]), (4, [])]
 
 
 def test_a_row_that_holds_the_inputs_name_does_not_become_the_header(tmp_path):
