@@ -121,11 +121,10 @@ class Fleet:
     def gateway_url(self) -> str:
         return self._running.enter_context(running_gateway(self._supervisor)).url
 
-    def run(self, source: Path, params: dict[str, Any], system: str | None = None, **form: Any) -> Done:
-        """`form` is `schema` or `labels`."""
+    def run(self, source: Path, params: dict[str, Any], system: str | None = None, **more: Any) -> Done:
         began, output = time.monotonic(), source.with_name("answers")
         options = {"task": "generate", "chat": bool(system), "params": params, "overwrite": True}
-        summary = self._client.run(source, output, model=NAME, system=system, **form, **options)
+        summary = self._client.run(source, output, model=NAME, system=system, **more, **options)
         assert not summary.failed, summary
         return Done(time.monotonic() - began, summary.prompt_tokens, summary.completion_tokens)
 

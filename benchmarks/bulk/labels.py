@@ -50,15 +50,20 @@ CASES = {
 }
 
 
-def measure(comparison: Comparison, report: Report, case: str, rows: int, rounds: int) -> None:
-    """In each round, all sides get the same new rows. They must read as many tokens, and answer each row."""
+def measure(
+    comparison: Comparison, report: Report, case: str, rows: int, rounds: int, **options: Any
+) -> None:
+    """In each round, all sides get the same new rows. They must read as many tokens, and answer each row.
+
+    `options` are more for `client.run`.
+    """
     work, draw = CASES[case], random.Random()
     contenders = {side: Contender(_remotes(comparison, side)) for side in (OURS, *work.baselines)}
     for number in range(-1, rounds):  # the first warms them up
         system, texts = _rows(comparison.model, draw, work, rows if number >= 0 else min(rows, _WARM_UP_ROWS))
         pq.write_table(pa.table({"prompt": texts}), comparison.folder / "rows.parquet")
         sides = list(contenders)[:: -1 if number % 2 else 1]
-        runs = {side: _run(comparison, side, work, system) for side in sides}
+        runs = {side: _run(comparison, side, work, system, options) for side in sides}
         for side, run in runs.items():
             print(f"{case}: {side} took {run.seconds:.2f} s", flush=True)
             contenders[side].runs += [run] * (number >= 0)
@@ -94,7 +99,7 @@ def many_labels(model: str, count: int) -> list[str]:
     return [first + "".join(draw.choices(words, k=1 + number % 5)) for number, first in chosen]
 
 
-def _run(comparison: Comparison, side: str, case: Case, system: str | None) -> Run:
+def _run(comparison: Comparison, side: str, case: Case, system: str | None, options: dict[str, Any]) -> Run:
     [remote], source = _remotes(comparison, side), comparison.folder / "rows.parquet"
     count = len(FOUR) if side == OURS_WITH_FOUR else case.labels
     labels = (
@@ -102,7 +107,7 @@ def _run(comparison: Comparison, side: str, case: Case, system: str | None) -> R
     )
     watch, is_ours = Watch([remote], first_gpu(), None), remote is comparison.fleet
     if is_ours:
-        remote.send("run", source, {} if labels else HARNESS, system, labels=labels)
+        remote.send("run", source, {} if labels else HARNESS, system, labels=labels, **options)
     else:
         remote.send("one_token", source, system, from_ids=side == BARE, scores_prompt=not labels)
     done = remote.wait(_TIMEOUT, watch.sample)
