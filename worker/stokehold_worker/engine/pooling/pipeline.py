@@ -6,6 +6,7 @@ sentence-transformers has saved its folders in two formats, which name modules a
 import json
 from dataclasses import dataclass, field
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,6 +150,9 @@ def _download(model: ModelSettings, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
+        reply = getattr(error.__cause__, "response", None)
+        if reply is not None and reply.status_code == HTTPStatus.NOT_FOUND:  # a mirror may not say why
+            return None
         # With the hub out of reach, a model that has been loaded here before has all the files that it needs.
         config = try_to_load_from_cache(model.model, "config.json", revision=access["revision"])
         files = Path(config).parent.iterdir() if isinstance(config, str) else ()
