@@ -16,6 +16,8 @@ from stokehold_worker.supervisor.gpus import WHOLE_GPU, Gpu
 from stokehold_worker.supervisor.host import Host
 from stokehold_worker.supervisor.model_size import ModelSize, estimate
 
+PACKED = "one engine on the packed path fills a GPU"  # a guess, until an engine has loaded
+
 _GIB = 2**30
 # More engines than these would only wait for the GPU. One that decodes in bursts needs far less Python.
 _ENGINES_BELOW_PARAMETERS = {0.3e9: 8, 0.8e9: 4, 2e9: 2}
@@ -43,8 +45,8 @@ def choose(model: ModelSettings, gpus: Sequence[Gpu], host: Host, places: int) -
         return Choice(1, reason)
     if (size := estimate(model)) is None:
         return Choice(1, "no config.json tells the model's size")
-    if size.pools and model.packed and not size.takes_media:
-        return Choice(1, "one engine on the packed path fills a GPU")
+    if size.pools and model.packed and model.backend != "sentence-transformers" and not size.takes_media:
+        return Choice(1, PACKED)
     engines = (
         _BURSTING_ENGINES_BELOW_PARAMETERS if _decodes_in_bursts(model, size) else _ENGINES_BELOW_PARAMETERS
     )

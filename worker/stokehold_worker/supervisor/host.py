@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+from stokehold_core.processes.cgroups import core_limits, memory_limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,34 +15,16 @@ class Host:
     memory: int  # bytes
 
 
-def this_host(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Host:
+def this_host(root: Path = Path("/")) -> Host:
     """Totals, not what is free now, so that the answer is the same while a fleet runs."""
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
-    for folder in _control_groups(membership, root):
-        match _words(folder / "cpu.max"):
-            case [quota, period] if quota != "max":
-                cores = min(cores, int(quota) // int(period))
-        match _words(folder / "memory.max"):
-            case [limit] if limit != "max":
-                memory = min(memory, int(limit))
-    return Host(cores, memory)
+    return Host(
+        cores=min([len(os.sched_getaffinity(0)), *core_limits(root)]),
+        memory=min([psutil.virtual_memory().total, *(group.limit for group in memory_limits(root))]),
+    )
 
 
-def free_memory(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int:
+def free_memory(root: Path = Path("/")) -> int:
     """The bytes that could be taken now. Cached files count as free."""
-    free = int(psutil.virtual_memory().available)
-    for folder in _control_groups(membership, root):
-        match _words(folder / "memory.max"), _words(folder / "memory.stat"):
-            case [limit], stat if limit != "max":
-                used = dict(zip(stat[::2], map(int, stat[1::2]), strict=True))
-                free = min(free, int(limit) - used.get("anon", 0) - used.get("shmem", 0))
-    return free
-
-
-def _control_groups(membership: Path, root: Path) -> list[Path]:
-    groups = [Path(word.removeprefix("0::/")) for word in _words(membership) if word.startswith("0::/")]
-    return [root / level for group in groups for level in (group, *group.parents)]
-
-
-def _words(file: Path) -> list[str]:
-    return file.read_text().split() if file.exists() else []
+    return min(
+        [int(psutil.virtual_memory().available), *(limit - used for limit, used in memory_limits(root))]
+    )
