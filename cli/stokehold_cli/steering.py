@@ -9,6 +9,7 @@ from stokehold.waiting import why_held
 from stokehold_cli.terminal import duration, note, table
 from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout, StokeholdError
 from stokehold_core.jobs.listing import MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage, ListedJob
+from stokehold_core.jobs.status import ModelStatus, WorkerStatus
 from stokehold_core.jobs.validation import unknown, validated
 
 _DRAIN_POLL_SECONDS = 0.25
@@ -76,29 +77,40 @@ def _jobs(count: int) -> str:
 
 
 async def resume(session: Session, name: str) -> tuple[bool, str | None]:
-    """Whether this is a change, and what still holds its jobs."""
-    return await session.set_paused(name, False), await why_held(session.store, name)
+    """`name` is a model's, a worker's or a machine's. Returns whether it changed, and what still holds."""
+    models = await session.store.survey()
+    is_model = any(name in (model.name, *model.aliases) for model in models)
+    names = [] if is_model else [worker.name for worker in _workers_named(name, models)]
+    changes = [await session.set_paused(one, False) for one in names or [name]]
+    return any(changes), await why_held(session.store, names[0] if names else name)
 
 
-async def drain(session: Session, worker: str, timeout: float | None) -> None:
-    models = {one.name: one.model for model in await session.store.survey() for one in model.workers}
-    if worker not in models:
-        raise InvalidRequest(f"{unknown('worker', worker, models)} (`stokehold status` lists the workers)")
-    await session.set_paused(worker, True)
+async def drain(session: Session, name: str, timeout: float | None) -> None:
+    """`name` is a worker's or a machine's."""
+    models = await session.store.survey()
+    if not (workers := _workers_named(name, models)):
+        known = {known for model in models for one in model.workers for known in (one.name, one.machine)}
+        raise InvalidRequest(f"{unknown('worker or machine', name, known)} (`stokehold status` lists them)")
+    for worker in workers:
+        await session.set_paused(worker.name, True)
     began, shown = time.monotonic(), False
-    while running := await _running_on(session, models[worker], worker):
+    while running := await _running_on(session, {worker.name for worker in workers}):
         if timeout is not None and time.monotonic() - began >= timeout:
-            raise ResultTimeout(f"{worker} still runs {_jobs(running)}; it takes no more")
+            raise ResultTimeout(f"{name} still runs {_jobs(running)}; it takes no more")
         if not shown:
             note(f"waiting for {_jobs(running)} to end")
             shown = True
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
-async def _running_on(session: Session, model: str, worker: str) -> int:
+def _workers_named(name: str, models: list[ModelStatus]) -> list[WorkerStatus]:
+    return [worker for model in models for worker in model.workers if name in (worker.name, worker.machine)]
+
+
+async def _running_on(session: Session, workers: set[str]) -> int:
     count, after = 0, None
     while True:
-        page = await session.jobs(JobFilter(model=model, state="running"), MAX_PAGE_SIZE, after)
-        count, after = count + sum(job.worker == worker for job in page.jobs), page.next
+        page = await session.jobs(JobFilter(state="running"), MAX_PAGE_SIZE, after)
+        count, after = count + sum(job.worker in workers for job in page.jobs), page.next
         if not after:
             return count

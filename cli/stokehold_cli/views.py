@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
+from itertools import islice
 from typing import TypedDict
 
 from stokehold.session import Session
@@ -112,8 +113,26 @@ def _models(models: list[ModelStatus]) -> str:
 
 
 def _workers(workers: list[WorkerStatus]) -> str:
-    rows = ((w.name, w.model, w.state, ",".join(w.gpus) or "-", w.restarts, w.detail or "") for w in workers)
-    return table(("WORKER", "MODEL", "STATE", "GPUS", "RESTARTS", "DETAIL"), rows)
+    """By machine, and within one by GPU."""
+    machines: dict[str, list[WorkerStatus]] = {}
+    for worker in sorted(workers, key=lambda w: (w.machine, [(len(gpu), gpu) for gpu in w.gpus])):
+        machines.setdefault(worker.machine, []).append(worker)
+    ordered = [worker for group in machines.values() for worker in group]
+    rows = ((w.name, w.model, w.state, ",".join(w.gpus) or "-", w.restarts, w.detail or "") for w in ordered)
+    header, *lines = table(("WORKER", "MODEL", "STATE", "GPUS", "RESTARTS", "DETAIL"), rows).split("\n")
+    if len(machines) == 1:
+        return "\n".join([header, *lines])
+    unshown = iter(lines)
+    blocks = (
+        "\n".join([_machine(name, group), *islice(unshown, len(group))]) for name, group in machines.items()
+    )
+    return header + "\n" + "\n\n".join(blocks)
+
+
+def _machine(name: str, workers: list[WorkerStatus]) -> str:
+    gpus = len({gpu for worker in workers for gpu in worker.gpus})
+    ready = sum(worker.state == "ready" for worker in workers)
+    return f"{name}: {gpus or 'no'} GPU{'s' * (gpus != 1)}, {ready}/{len(workers)} ready"
 
 
 def _runs(runs: list[RunProgress]) -> str:
@@ -141,6 +160,9 @@ def _remarks(model: ModelStatus) -> list[str]:
         event = "failed start" if death.at_start else "death"
         when = f"{_moment(death.time)}, {duration(max(0, time.time() - death.time))} ago"
         remarks.append(f"the last {event}: {death.cause} ({death.worker}, {when})")
+    revisions = {worker.engine.revision or "" for worker in model.workers if worker.engine}
+    if len(revisions) > 1:
+        remarks.append(f"any of these revisions may answer a job: {', '.join(sorted(revisions))}")
     if model.engine and model.engine.backend_reason:
         remarks.append(f"runs on sentence-transformers, as {model.engine.backend_reason}")
     return remarks

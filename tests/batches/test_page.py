@@ -199,6 +199,17 @@ def test_it_says_which_model_holds_a_gpu(page, stack):
     expect(page.locator("#workers td:nth-child(-n+3)")).to_have_text(cells)
 
 
+def test_it_groups_workers_by_machine(page, stack):
+    overview = overview_of(stack)
+    [model] = overview["models"]
+    places = (("m.0.1@gpu10", "0", "ready"), ("m.0.1@gpu2", "1", "backoff"), ("m.1.1@gpu2", "0", "ready"))
+    model["workers"] = [model["workers"][0] | {"name": n, "gpus": [g], "state": s} for n, g, s in places]
+    page.route("**/overview?*", lambda route: route.fulfill(json=overview))
+    page.reload()
+    expect(page.locator("#workers h3")).to_have_text(["gpu2 1 of 2 ready", "gpu10 1 of 1 ready"])
+    expect(page.locator("#workers table").first.locator("code")).to_have_text(["m.1.1@gpu2", "m.0.1@gpu2"])
+
+
 @pytest.mark.slow
 def test_it_and_the_health_route_tell_of_a_killed_worker_and_a_vanished_supervisor(
     browser, start_gateway, supervise, plain

@@ -116,6 +116,32 @@ def test_status_says_why_a_model_runs_on_its_own_library(stokehold, register, re
     assert "m: runs on sentence-transformers, as vLLM has no code for it" in stokehold("status").out
 
 
+def test_status_groups_workers_by_machine_and_gpu_and_a_machine_drains(stokehold, register, redis_server):
+    register(m=fake_model())
+    places = {"m.0.1@two": "10", "m.1.1@two": "9", "m.2.1@one": "0"}
+    workers = [
+        WorkerStatus(
+            name=name, model="m", state="ready", gpus=[gpu], engine=EngineInfo(slots=1, revision=name[-3:])
+        )
+        for name, gpu in places.items()
+    ]
+    in_session(redis_server.url, lambda session: session.store.report(workers))
+
+    assert stokehold("drain", "two").out.startswith("two is drained")
+    shown = stokehold("status").out
+    assert [row[:3] for row in rows(shown) if row and row[0].endswith(("one", "one:", "two", "two:"))] == [
+        ["one:", "1", "GPU,"],
+        ["m.2.1@one", "m", "ready"],
+        ["two:", "2", "GPUs,"],
+        ["m.1.1@two", "m", "paused"],
+        ["m.0.1@two", "m", "paused"],
+    ]
+    assert "m: any of these revisions may answer a job: one, two" in shown
+    assert stokehold("resume", "two").out == "two is resumed\n"
+    assert "two: 2 GPUs, 2/2 ready" in stokehold("status").out
+    assert "did you mean 'two'?" in stokehold("drain", "twoo").err
+
+
 def test_resume_says_what_still_holds_the_jobs(stokehold, register, redis_server):
     register(m=fake_model(aliases=["alias"]))
     worker = WorkerStatus(name="w", model="m", state="ready")

@@ -112,12 +112,12 @@ def pause(
 
 
 def resume(
-    name: Annotated[str, typer.Argument(metavar="MODEL|WORKER")],
+    name: Annotated[str, typer.Argument(metavar="MODEL|WORKER|MACHINE")],
     as_json: AsJson = False,
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Let a paused model, or a drained worker, take jobs again."""
+    """Let a paused model, or a drained worker or machine, take jobs again."""
     from stokehold_cli import steering
 
     changed, held = ask(redis_url, data_dir, lambda session: steering.resume(session, name))
@@ -128,7 +128,7 @@ def resume(
 
 
 def drain(
-    worker: Annotated[str, typer.Argument(metavar="WORKER", help="Its name, as `status` shows it.")],
+    name: Annotated[str, typer.Argument(metavar="WORKER|MACHINE", help="Its name, as `status` shows it.")],
     timeout: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", min=0, help="Stop waiting after this long. The drain goes on."),
@@ -137,9 +137,9 @@ def drain(
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Let one worker take no more jobs, and wait until those that it runs have ended."""
+    """Let a worker, or all on a machine, take no more jobs, and wait until the running ones have ended."""
     from stokehold_cli import steering
 
-    ask(redis_url, data_dir, lambda session: steering.drain(session, worker, timeout))
-    said = f"{worker} is drained: it takes no job until you resume it"
-    show_json({"name": worker, "drained": True}) if as_json else show(said)
+    ask(redis_url, data_dir, lambda session: steering.drain(session, name, timeout))
+    said = f"{name} is drained: it takes no job until you resume it"
+    show_json({"name": name, "drained": True}) if as_json else show(said)

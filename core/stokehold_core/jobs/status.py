@@ -79,6 +79,10 @@ class WorkerStatus(Record):
     engine: EngineInfo | None = None
     auto_replicas: str | None = None  # what `replicas = "auto"` came to, and why
 
+    @property
+    def machine(self) -> str:
+        return self.name.rpartition("@")[2]
+
 
 class Histogram(Record):
     buckets: dict[float, int]  # cumulative, by upper bound in seconds

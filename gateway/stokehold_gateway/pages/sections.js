@@ -125,6 +125,22 @@ function placements(models) {
   return rows.sort((a, b) => order(a).localeCompare(order(b), "en", { numeric: true }));
 }
 
+function machines(models) {
+  const rows = placements(models);
+  if (!rows.length) return el("p", "faint", "No worker is up.");
+  return el("div", "", ...[...Map.groupBy(rows, (row) => row.host)].flatMap(([host, here]) => {
+    const count = (chosen) => new Set(chosen.map((row) => row.name)).size;
+    const ready = `${count(here.filter((row) => row.state === "ready"))} of ${count(here)} ready`;
+    return [el("h3", "", host, " ", el("small", "", ready)), table(here, "", [
+      ["Device", (row) => row.device],
+      ["Model", (row) => row.model],
+      ["State", (row) => pill(row.state)],
+      ["Worker", (row) => el("div", "", el("code", "", row.name), el("div", "faint", row.detail ?? "")), "prose"],
+      ["Restarts", (row) => whole(row.restarts), "number"],
+    ])];
+  }));
+}
+
 function progress(item) {
   if (!item.total) return "";
   return el("div", "bar", ...["ok", "failed"].map((part) => {
@@ -158,13 +174,7 @@ export function sections(overview) {
       ["Oldest", (backlog) => duration(backlog.oldest_seconds), "number"],
       ["", ({ tenant, model }) => button("Cancel", "cancelBacklog", { tenant, model }), "action"],
     ]),
-    workers: table(placements(models), "No worker is up.", [
-      ["Device", (row) => row.device],
-      ["Model", (row) => row.model],
-      ["State", (row) => pill(row.state)],
-      ["Worker", (row) => el("div", "", el("code", "", row.name), el("div", "faint", row.detail ?? "")), "prose"],
-      ["Restarts", (row) => whole(row.restarts), "number"],
-    ]),
+    workers: machines(models),
     work: cutTable("work", overview, "None lately.", [
       ["Kind", (item) => item.kind],
       ["Name", (item) => el("code", "", item.name)],
