@@ -10,6 +10,7 @@
 #       sbatch examples/slurm.sh fleet.toml mini docs/ -o vectors/
 #
 # The arguments are a fleet file, one of its models, and then those of `stokehold run`.
+# Each worker asks for WORKER_CPUS cores (8) and WORKER_MEMORY (64G).
 # If this job itself ends early, the same command resumes.
 set -euo pipefail
 
@@ -27,11 +28,14 @@ stop() {
 }
 
 # The output is the run's record, so this Redis keeps nothing on disk.
+# It listens on every address unless REDIS_BIND names some: on the node itself, its name may mean 127.0.1.1.
 redis-server - <<END &
-bind $host
+bind ${REDIS_BIND:-0.0.0.0}
 port $port
 requirepass $password
 save ""
+maxmemory $((${SLURM_MEM_PER_NODE:-8192} / 2))mb
+maxmemory-policy noeviction
 loglevel warning
 END
 redis=$!
@@ -39,7 +43,8 @@ trap stop EXIT
 
 # --requeue puts a preempted worker back in Slurm's queue. The rows that it held go to the others.
 read -ra options <<<"${WORKER_OPTIONS:---gpus=1}"
-workers=$(sbatch --parsable --job-name=stokehold-worker --array="1-${WORKERS:-4}" --requeue "${options[@]}" \
+workers=$(sbatch --parsable --job-name=stokehold-worker --array="1-${WORKERS:-4}" --requeue \
+    --cpus-per-task="${WORKER_CPUS:-8}" --mem="${WORKER_MEMORY:-64G}" "${options[@]}" \
     --wrap 'exec stokehold worker "$FLEET" --model "$MODEL"')
 workers=${workers%%;*} # a cluster's name may follow the job's id
 

@@ -11,7 +11,7 @@ from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, Unavailab
 from stokehold_core.processes.embedded import write_private
 from stokehold_core.settings.fleet_file import PROPOSAL_FILE, file_digest, proof
 from stokehold_core.store import Store
-from stokehold_core.store.processes import Action, Answer, Processes, ProcessStatus, ReloadRequest
+from stokehold_core.store.processes import Action, Answer, Processes, ReloadRequest
 
 _POLL_SECONDS = 0.1
 _OUTAGE_SECONDS = 60  # of Redis, after which it stops waiting
@@ -32,13 +32,17 @@ class Applier(ExitStack):
     async def plan(self) -> dict[str, Answer]:
         """By process, in the order in which to change them. Raises if any one cannot take the file."""
         running = {name: one for name, one in (await self._processes.running()).items() if one.source}
-        if not running:
+        readers = [name for name, one in running.items() if not one.has_joined]
+        if not readers:
             raise Unavailable("no supervisor or gateway with a fleet file is running on this Redis")
-        answers = await self._ask_all(running)
+        if not (answers := await self._ask_all(readers)):
+            raise Unavailable("no supervisor or gateway answered")
         is_new_file = all(answer.state == "other file" for answer in answers.values())
-        if is_new_file and len({one.version for one in running.values()}) == 1:
+        if is_new_file and len({running[name].version for name in answers}) == 1:
             self._propose()
-            answers = await self._ask_all(running)
+            answers = await self._ask_all(list(answers))
+        # By now, the supervisor that these have joined offers them the new fleet.
+        answers |= await self._ask_all([name for name, one in running.items() if one.has_joined])
         for name, answer in answers.items():
             if answer.state == "refused":
                 raise InvalidRequest(f"{answer.cause}\nnothing was changed, since {name} refuses this file")
@@ -79,15 +83,12 @@ class Applier(ExitStack):
         write_private(proposal := self._data_dir / PROPOSAL_FILE, str(self._file.expanduser().absolute()))
         self.callback(proposal.unlink, missing_ok=True)
 
-    async def _ask_all(self, running: dict[str, ProcessStatus]) -> dict[str, Answer]:
-        answers = await asyncio.gather(*(self._ask(name, "plan", lambda _: None) for name in running))
-        for name, answer in zip(list(running), answers, strict=True):
+    async def _ask_all(self, names: list[str]) -> dict[str, Answer]:
+        answers = await asyncio.gather(*(self._ask(name, "plan", lambda _: None) for name in names))
+        for name, answer in zip(names, answers, strict=True):
             if answer is None:
                 self._tell(f"{name} has stopped answering, so it is left out")
-                del running[name]
-        if not running:
-            raise Unavailable("no supervisor or gateway answered")
-        return dict(zip(running, filter(None, answers), strict=True))
+        return {name: answer for name, answer in zip(names, answers, strict=True) if answer}
 
     async def _ask(self, name: str, action: Action, on_step: Callable[[str], None]) -> Answer | None:
         """The last answer, or None if the process is gone."""

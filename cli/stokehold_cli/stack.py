@@ -14,6 +14,7 @@ import filelock
 from stokehold.background import blocking
 from stokehold.loading import LoadingLines
 from stokehold.local import Component, LocalStack, Supervisor
+from stokehold_cli.listening import Invitation
 from stokehold_cli.terminal import note, show, table, without_login
 from stokehold_core import extras
 from stokehold_core.connection import URL_FILE, data_dir
@@ -22,7 +23,7 @@ from stokehold_core.processes.embedded import EmbeddedRedis, write_private
 from stokehold_core.processes.launcher import free_port
 from stokehold_core.processes.readiness import answers_http
 from stokehold_core.settings.fleet import load_fleet
-from stokehold_core.settings.fleet_file import APPLIED_VARIABLE
+from stokehold_core.settings.fleet_file import APPLIED_VARIABLE, KEY_VARIABLE
 from stokehold_core.store import Store
 
 _FLOWER_PORT = 5555
@@ -50,6 +51,7 @@ class Stack:
         self._logs = None if verbose else self._folder / "logs"
         self._servers: list[Server] = []
         self._stop_requests = 0
+        self._how_to_join = ""
         # Logs on the terminal would break up lines that are redrawn.
         self._lines = LoadingLines(live=bool(self._logs) and sys.stderr.isatty())
         self._processes = LocalStack(lasting=True, lines=self._lines)
@@ -78,10 +80,22 @@ class Stack:
             self._lines.stop_redrawing()
             self._stop(self._processes.components)
 
-    def use_redis(self, url: str | None) -> None:
-        """With no URL, start the folder's own."""
-        self._url = url = url or self._processes.add_redis(EmbeddedRedis.kept_in(self._folder / "redis"))
-        self._env = {"STOKEHOLD_REDIS_URL": url, "STOKEHOLD_DATA_DIR": str(self._folder)}
+    def use_redis(self, url: str | None, listen: str | None) -> None:
+        """With no URL, start the folder's own. Other machines can reach that at `listen`."""
+        if url and listen:
+            raise InvalidRequest(
+                "--listen is for the Redis that `up` starts. With your own, give each machine the "
+                f"same STOKEHOLD_REDIS_URL and {KEY_VARIABLE}, and run `stokehold worker` on the others"
+            )
+        invitation = Invitation(listen, self._folder) if listen else None
+        host, port = (invitation.host, invitation.port) if invitation else (None, None)
+        url = url or self._processes.add_redis(
+            EmbeddedRedis.kept_in(self._folder / "redis", host=host, port=port)
+        )
+        self._url, self._env = url, {"STOKEHOLD_REDIS_URL": url, "STOKEHOLD_DATA_DIR": str(self._folder)}
+        if invitation:
+            self._env[KEY_VARIABLE] = invitation.key
+            self._how_to_join = f"\n{invitation.issue(url)}\n"
         for risk in blocking(Store(url).risks):
             note(f"warning: {risk}")
         write_private(self._folder / URL_FILE, url)
@@ -128,7 +142,7 @@ class Stack:
         announced = False
         while not self._stop_requests:
             if self._processes.check() and not announced:
-                show(f"\nStokehold is ready. Ctrl-C stops it.\n\n{self._addresses()}\n")
+                show(f"\nStokehold is ready. Ctrl-C stops it.\n\n{self._addresses()}\n{self._how_to_join}")
                 announced = True
             time.sleep(1 if announced else 0.25)
 

@@ -26,8 +26,8 @@ class LiveSettings:
         finally:
             await self._reloader.leave()
 
-    def serves(self) -> list[str]:
-        return []
+    def serves(self) -> dict[str, list[str]]:
+        return {}
 
     async def plan(self, fleet: Fleet) -> list[str]:
         if not Keys(fleet.gateway) and self._needs_keys:

@@ -64,6 +64,26 @@ def test_with_no_gpus_every_replica_runs_unpinned():
     assert layout([], a={"replicas": 2}, b={"engine": PAIR}) == {"a": [None, None], "b": [None]}
 
 
+def test_one_table_with_all_gpus_fits_unlike_machines():
+    every = {"gpus": "all"}
+    assert layout(machine(1), a=every) == {"a": ["0"]}
+    assert layout(machine(4, busy=[2]), a=every) == {"a": ["0", "1", "3"]}
+    assert layout(machine(2, busy=[0, 1]), a=every) == {"a": ["0", "1"]}
+    assert layout(machine(5), a=every | {"engine": PAIR}) == {"a": ["0,1", "2,3"]}
+    assert layout(machine(2), a=every | {"replicas": 2}) == {"a": ["0", "1", "0", "1"]}
+    assert layout([], a=every) == {"a": [None]}
+
+
+def test_all_gpus_are_those_that_other_models_leave():
+    every, shared = {"gpus": "all"}, {"share": "x"}
+    assert layout(machine(4), a=every, b={"gpus": [1]}, c={}) == {"a": ["2", "3"], "b": ["1"], "c": ["0"]}
+    assert layout(machine(2), a=every | shared, b=every | shared, c=shared) == {
+        "a": ["0", "1"],
+        "b": ["0", "1"],
+        "c": ["0"],
+    }
+
+
 def test_replicas_double_up_before_another_model_goes_without():
     assert layout(machine(3), a={"replicas": 4}, b={}) == {"a": ["0", "1", "0", "1"], "b": ["2"]}
 
@@ -106,6 +126,8 @@ def test_each_gpu_has_its_own_turns_unless_a_model_spans_them():
     [
         (2, {"a": {"gpus": [0, 1], "engine": PAIR}, "b": {"gpus": [1]}}, "on GPU 1 with models.b"),
         (2, {"a": {"gpus": [1]}, "b": {"gpus": ["GPU-a11"]}}, "on GPU 1 with models.b"),
+        (2, {"a": {"gpus": "all"}, "b": {"gpus": "all"}}, "on GPU 0 with models.b"),
+        (1, {"a": {"gpus": "all"}, "b": {}}, "on GPU 0 with models.b"),
         (1, {"a": {"share": "x"}, "b": {"share": "y"}}, "on GPU 0 with models.b"),
         (1, {"a": {"gpus": [0], "engine": {MEMORY: 0.5}}, "b": {}}, "models.b.gpus: it would run on GPU 0"),
         (

@@ -5,7 +5,7 @@ import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
-from stokehold_worker.supervisor import supervise
+from stokehold_worker.supervisor.supervisor import supervise
 from tests.supervisor.probed import Probed
 from tests.supervisor.processes import running
 from tests.support import PATIENCE, eventually, fake_model

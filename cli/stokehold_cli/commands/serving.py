@@ -26,6 +26,12 @@ Probes = Annotated[
 
 def up(
     fleet: FleetSource,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Let other machines join, at this HOST or HOST:PORT of this one."
+        ),
+    ] = None,
     port: Port = None,
     host: Host = None,
     flower_port: Annotated[
@@ -47,7 +53,7 @@ def up(
     from stokehold_core import connection
 
     with Stack(fleet, data_dir or connection.data_dir(), verbose=verbose) as stack:
-        stack.use_redis(redis_url or os.environ.get("STOKEHOLD_REDIS_URL"))
+        stack.use_redis(redis_url or os.environ.get("STOKEHOLD_REDIS_URL"), listen)
         if gateway:
             stack.add_gateway(host, port)
         if flower:
@@ -56,8 +62,14 @@ def up(
 
 
 def worker(
-    fleet: FleetSource,
+    fleet: Annotated[
+        str | None,
+        typer.Argument(metavar="[FLEET]", help="As for `up`. Left out, it joins the fleet of `up --listen`."),
+    ] = None,
     model: Annotated[list[str] | None, typer.Option(help="Run only this model of the fleet.")] = None,
+    roll: Annotated[
+        bool, typer.Option("--roll", help="Start even if other supervisors give a name to another model.")
+    ] = False,
     probes: Probes = None,
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
@@ -65,12 +77,17 @@ def worker(
     """Run a fleet's workers on this machine, and restart those that fail."""
     extras.require("worker")
     from stokehold_core.connection import find_redis_url
-    from stokehold_core.settings.fleet_file import FleetFile
-    from stokehold_worker.supervisor import supervise
+    from stokehold_core.settings.fleet_file import KEY_VARIABLE, FleetFile
+    from stokehold_worker.supervisor.supervisor import supervise
 
+    if fleet is None and not os.environ.get(KEY_VARIABLE):
+        raise InvalidRequest(
+            "name a fleet file or a model, or join with the command that `up --listen` prints"
+        )
     url, address = find_redis_url(redis_url, data_dir), _address(probes) if probes else None
-    file = FleetFile.at_start(fleet)
-    raise typer.Exit(supervise(file, url, only=model or (), probe_address=address, data_dir=data_dir))
+    file = None if fleet is None else FleetFile.at_start(fleet)
+    code = supervise(file, url, only=model or (), is_roll=roll, probe_address=address, data_dir=data_dir)
+    raise typer.Exit(code)
 
 
 def gateway(

@@ -2,6 +2,7 @@
 
 Redis never says what to load or which file to open. A request only proves that its sender has the same
 file as the one that this process was given, or as the one that is proposed in its private data folder.
+A supervisor that has joined another has no file: see `supervisor/joining.py` in the worker.
 """
 
 import asyncio
@@ -11,8 +12,10 @@ import os
 import secrets
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -47,14 +50,22 @@ class Change:
 class Reloadable(Protocol):
     kind: Kind
 
-    def serves(self) -> list[str]:
-        """The models that it keeps workers for."""
+    def serves(self) -> dict[str, list[str]]:
+        """The names that it keeps workers for, and what identifies each one's model."""
 
     async def plan(self, fleet: Fleet) -> list[str]:
         """What `change` would do. Raises InvalidRequest for a fleet that it cannot take."""
 
     async def change(self, change: Change) -> None:
         """Raises a StokeholdError if it has kept its fleet, or gone back to it."""
+
+
+def proves(request: ReloadRequest, digest: bytes | None) -> bool:
+    if not digest:
+        return False
+    return hmac.compare_digest(
+        proof(digest, request.action, request.challenge).encode(), request.proof.encode()
+    )
 
 
 class Reloader:
@@ -67,6 +78,8 @@ class Reloader:
         self._changes: dict[str, Change] = {}  # under way or waiting, by request
         self._one_at_a_time = asyncio.Lock()
         self._is_written_down = True
+        self._last_planned: FleetFile | None = None
+        self._check_ins = 0
 
     async def run(self) -> None:
         """Until cancelled, through any outage of Redis."""
@@ -99,8 +112,12 @@ class Reloader:
         return any(answer.state == "working" for answer in self._answers.values())
 
     async def _check_in(self) -> ReloadRequest | None:
+        self._check_ins += 1
+        return await self._processes.check_in(self._status())
+
+    def _status(self) -> ProcessStatus:
         progress = {id: Answer(state="working", steps=change.steps) for id, change in self._changes.items()}
-        status = ProcessStatus(
+        return ProcessStatus(
             name=self.name,
             kind=self._target.kind,
             source=self._file.source if self._file else None,
@@ -108,8 +125,8 @@ class Reloader:
             serves=self._target.serves(),
             challenge=self._challenge,
             answers=self._answers | progress,
+            check_ins=self._check_ins,
         )
-        return await self._processes.check_in(status)
 
     def _answer(self, id: str, answer: Answer) -> None:
         self._answers.pop(id, None)
@@ -117,34 +134,33 @@ class Reloader:
 
     async def _on_sighup(self) -> None:
         if self._file:
-            await self._reload(secrets.token_hex(4), self._file.source, "apply")
+            await self._reload(secrets.token_hex(4), partial(FleetFile.read, self._file.source), "apply")
         else:
             logger.warning("SIGHUP changes nothing, since this %s has no fleet file", self._target.kind)
 
     async def _on_request(self, request: ReloadRequest) -> None:
-        if source := await asyncio.to_thread(self._proven_source, request):
-            answer = await self._reload(request.id, source, request.action)
+        if read := await self._proven(request):
+            answer = await self._reload(request.id, read, request.action)
         else:
             answer = Answer(state="other file")
         self._answer(request.id, answer)
 
-    def _proven_source(self, request: ReloadRequest) -> str | None:
+    async def _proven(self, request: ReloadRequest) -> Callable[[], FleetFile] | None:
+        """How to read the file that the request's sender has, if this process has it too."""
         if not self._file:
             return None
         sources = [self._file.source]
         with suppress(OSError):
             sources.append((self._data_dir / PROPOSAL_FILE).read_text())
         for source in sources:
-            if digest := file_digest(source):
-                expected = proof(digest, request.action, request.challenge)
-                if hmac.compare_digest(expected.encode(), request.proof.encode()):
-                    return source
+            if proves(request, await asyncio.to_thread(file_digest, source)):
+                return partial(FleetFile.read, source)
         return None
 
-    async def _reload(self, id: str, source: str, action: Action) -> Answer:
+    async def _reload(self, id: str, read: Callable[[], FleetFile], action: Action) -> Answer:
         assert self._file
         try:
-            file = await asyncio.to_thread(FleetFile.read, source)
+            file = await asyncio.to_thread(read)
             if action == "take keys":
                 file = self._file.with_tenants(file.fleet.gateway.tenants)
             steps = await self._target.plan(file.fleet)
@@ -156,6 +172,7 @@ class Reloader:
         if any(earlier.fleet != file.fleet for earlier in self._changes.values()):
             steps = ["give up the change that is under way", *steps]
         if action == "plan":
+            self._last_planned = file
             return self._planned(self._file.fleet, file.fleet, steps)
         for earlier in self._changes.values():
             earlier.superseded |= earlier.fleet != file.fleet
@@ -164,7 +181,7 @@ class Reloader:
             async with self._one_at_a_time:
                 await self._apply(file, change)
         except (StokeholdError, OSError) as error:
-            logger.error("%s was not applied: %s", source, error)
+            logger.error("%s was not applied: %s", file.source, error)
             return Answer(state="failed", steps=change.steps, cause=str(error))
         finally:
             del self._changes[id]

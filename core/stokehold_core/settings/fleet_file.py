@@ -18,6 +18,7 @@ from stokehold_core.settings.gateway import TenantSettings
 
 # Set by a parent that restarts its child. It names the file in which the child keeps what it last applied.
 APPLIED_VARIABLE = "STOKEHOLD_APPLIED_FLEET"
+KEY_VARIABLE = "STOKEHOLD_FLEET_KEY"  # lets supervisors with no file join the one that has it
 PROPOSAL_FILE = "proposed-fleet"  # in the data folder while `apply` runs: the path of another fleet file
 
 
@@ -25,6 +26,7 @@ class FleetFile(BaseModel, frozen=True):
     source: str  # an absolute path, or a model id
     version: str  # equal for equal files
     fleet: Fleet
+    digest: str = ""  # in hex, of a file. It is the secret behind `proof`
 
     @classmethod
     def read(cls, source: str) -> Self:
@@ -33,7 +35,8 @@ class FleetFile(BaseModel, frozen=True):
             raise InvalidRequest(f"{source}: it changed while it was being read")
         path = Path(os.path.expanduser(source))
         version = hashlib.sha256(digest or os.fsencode(source)).hexdigest()[:12]
-        return cls(source=str(path.absolute()) if path.exists() else source, version=version, fleet=fleet)
+        source = str(path.absolute()) if path.exists() else source
+        return cls(source=source, version=version, fleet=fleet, digest=(digest or b"").hex())
 
     @classmethod
     def at_start(cls, source: str) -> Self:

@@ -40,6 +40,14 @@ def _gpu(given: object) -> object:
     return given
 
 
+def _all_or_listed(given: object) -> object:
+    if isinstance(given, list | tuple):
+        return [_gpu(name) for name in given]
+    if given != "all":
+        raise ValueError('give a list of GPUs, such as [0, 1], or "all"')
+    return given
+
+
 def _auto_or_count(given: object, count: ValidatorFunctionWrapHandler) -> object:
     try:
         return count(given)
@@ -52,7 +60,7 @@ Replicas = Annotated[
 ]
 ModelName = Annotated[str, Field(max_length=200), AfterValidator(_plain_name)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
-GpuName = Annotated[int | str, BeforeValidator(_gpu)]
+Gpus = Annotated[list[int | str] | Literal["all"], BeforeValidator(_all_or_listed)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 VariableValue = Annotated[str, Field(pattern=r"^[^\x00]*$", coerce_numbers_to_str=True)]
 
@@ -92,7 +100,7 @@ class ModelSettings(Strict):
     packed: bool = True  # embed on the packed path where the model allows it
     fast_decode: bool = True  # generate in bursts, and read shared prefixes once, where the model allows it
 
-    gpus: list[GpuName] | Literal["all"] | None = None  # None takes a free one for each replica, [] the CPU
+    gpus: Gpus | None = None  # None takes a free one for each replica, [] the CPU
     replicas: Replicas = 1
     share: Label | None = None  # models with the same value take turns on the same GPUs
     max_wait_seconds: PositiveFloat = 120  # for such a turn

@@ -41,9 +41,16 @@ class ProcessStatus(Record):
     kind: Kind
     source: str | None  # its fleet file
     version: str | None  # of that file, when it was last applied
-    serves: list[str]  # the models that it keeps workers for
+    serves: dict[str, list[str]]  # the names that it keeps workers for, and what identifies each one's model
+    has_joined: bool = False  # it has no file, and takes its fleet from the supervisor that has
+    offers: list[str] = Field(default_factory=list)  # sealed fleets, for those that join it
+    check_ins: int = 0  # so far
     challenge: str  # for the next request
     answers: dict[str, Answer]  # to the latest few requests, by id
+
+    @property
+    def is_changing(self) -> bool:
+        return any(answer.state == "working" for answer in self.answers.values())
 
 
 class Processes:

@@ -21,7 +21,7 @@ spec: # KEDA sets the number of replicas
       containers:
         - name: worker
           image: stokehold-worker
-          args: [worker, /etc/stokehold/fleet.toml, --model, "$(MODEL)", --probes, "0.0.0.0:9100"]
+          args: [worker, /etc/stokehold/fleet.toml, --model, "$(MODEL)", --roll, --probes, "0.0.0.0:9100"]
           env:
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: stokehold, key: REDIS_PASSWORD}}

@@ -1,6 +1,6 @@
 """Which replica runs on which GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stokehold_core.settings.model import ModelSettings
@@ -49,10 +49,12 @@ def place(
     gpus: Sequence[Gpu],
     host: Host | None = None,
     held: Mapping[str, Sequence[Gpu]] | None = None,
+    unpacked: Container[str] = (),
 ) -> list[Placement]:
     """Raises InvalidRequest where the GPUs do not suffice, or two models would run on one by accident.
 
     A model that names no GPUs keeps those that it has in `held`, unless another now names them.
+    Those in `unpacked` have turned out not to take the packed path.
     """
     for model in models:
         engine_number(model, MEMORY, float, 0.0)
@@ -63,7 +65,8 @@ def place(
     for model in models:
         gpu_sets, choice = fewest[model.name], None
         if model.replicas == "auto":
-            count, reason = choose(model, given[model.name], host or this_host(), places)
+            as_run = model.model_copy(update={"packed": False}) if model.name in unpacked else model
+            count, reason = choose(as_run, given[model.name], host or this_host(), places)
             gpu_sets, choice = gpu_sets * count, _describe(count, gpu_sets, reason)
         placements += [Placement(model, replica, on, choice) for replica, on in enumerate(gpu_sets)]
     for gpu in gpus:

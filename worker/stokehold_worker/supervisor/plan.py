@@ -1,7 +1,7 @@
 """Which replicas a new fleet keeps, starts and stops. Nothing here changes anything."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,13 @@ class Layout:
         return list(dict.fromkeys(placement.model.name for placement in self.placements))
 
 
-def lay_out(fleet: Fleet, only: Sequence[str], gpus: Sequence[Gpu], earlier: Layout | None = None) -> Layout:
+def lay_out(
+    fleet: Fleet,
+    only: Sequence[str],
+    gpus: Sequence[Gpu],
+    earlier: Layout | None = None,
+    unpacked: Container[str] = (),
+) -> Layout:
     """Raises InvalidRequest for a fleet that cannot run here. It may read files, and ask the hub."""
     if not fleet.models:
         raise InvalidRequest('the fleet has no model: add a table such as [models.chat] with model = "..."')
@@ -51,7 +57,8 @@ def lay_out(fleet: Fleet, only: Sequence[str], gpus: Sequence[Gpu], earlier: Lay
     if any(model.workload for model in models):
         models = fit_to_workloads(models, gpus, this_host())
     adapters = {model.name: _adapters(model) for model in models}
-    placements = [replace(p, adapters=adapters[p.model.name]) for p in place(models, gpus, held=held)]
+    placed = place(models, gpus, held=held, unpacked=unpacked)
+    placements = [replace(placement, adapters=adapters[placement.model.name]) for placement in placed]
     if not earlier:
         return Layout(fleet, placements)
     kept = {branch: earlier.commits[branch] for branch in map(branch_of, models) if branch in earlier.commits}

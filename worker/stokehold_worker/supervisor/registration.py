@@ -11,6 +11,7 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
 from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.processes import Processes
+from stokehold_worker.supervisor.joining import Joiner
 from stokehold_worker.supervisor.plan import Layout
 from stokehold_worker.supervisor.replica import Replica
 
@@ -31,10 +32,15 @@ class Registrar:
         reloader: Reloader,
         report: Callable[[], Awaitable[None]],
     ) -> None:
-        self.fleet = layout.fleet  # upkeep keeps this one registered
+        self._fleet = layout.fleet
         self.layout = layout  # where the supervisor is, or is heading
         self._store, self._replicas, self._reloader, self._report = store, replicas, reloader, report
         self._removed: set[str] = set()
+
+    @property
+    def registered(self) -> Fleet:
+        """What upkeep keeps registered. A supervisor that joins leaves that to the one with the file."""
+        return Fleet() if isinstance(self._reloader, Joiner) else self._fleet
 
     async def prepare(self, layout: Layout) -> None:
         """New models take jobs at once. Their aliases follow on `commit`, when they have loaded."""
@@ -43,12 +49,12 @@ class Registrar:
         added = {
             name: model.model_copy(update={"aliases": []}) for name, model in layout.fleet.models.items()
         }
-        self.fleet = self.fleet.model_copy(update={"models": added | self.fleet.models})
+        self._fleet = self._fleet.model_copy(update={"models": added | self._fleet.models})
         await self._register()
 
     async def commit(self) -> None:
-        was, now = _owners(self.fleet), _owners(self.layout.fleet)
-        self.fleet = self.layout.fleet
+        was, now = _owners(self._fleet), _owners(self.layout.fleet)
+        self._fleet = self.layout.fleet
         await self._register()
         if any(was.get(name) in self._removed for name in now):
             await asyncio.sleep(_CLIENT_CACHE_SECONDS)  # or a job sent by that name would be refused
@@ -116,4 +122,4 @@ class Registrar:
 
     async def _register(self) -> None:
         with suppress(Unavailable, StoreError):  # upkeep repeats it
-            await register(self._store, self.fleet)
+            await register(self._store, self.registered)

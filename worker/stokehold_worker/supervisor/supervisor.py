@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stokehold_core import connection
@@ -13,16 +14,20 @@ from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, StoreErro
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.logs import configure_logging
-from stokehold_core.services.reloading import Change, Reloader
+from stokehold_core.services.reloading import Change
 from stokehold_core.services.upkeep import keep_up, register
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.fleet_file import FleetFile
+from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store import Store
 from stokehold_core.store.processes import Kind
 from stokehold_core.store.server import check_supported
 from stokehold_worker.engine.interface import StartFailure
+from stokehold_worker.supervisor.auto_replicas import PACKED
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.gpus import installed_gpus, visible_gpus
+from stokehold_worker.supervisor.joining import Offer, Offerer, reloader_for, wait_for_offer
+from stokehold_worker.supervisor.names import identities, refuse_taken_names
 from stokehold_worker.supervisor.plan import Layout, lay_out, make_plan
 from stokehold_worker.supervisor.registration import Registrar
 from stokehold_worker.supervisor.replica_set import ReplicaSet, cancel
@@ -34,15 +39,17 @@ _REPORT_SECONDS = 1
 
 
 def supervise(
-    fleet: Fleet | FleetFile,
+    fleet: Fleet | FleetFile | None,
     redis_url: str,
     *,
     only: Sequence[str] = (),
+    is_roll: bool = False,
     probe_address: tuple[str, int] | None = None,
     data_dir: Path | None = None,
 ) -> int:
     """Run the fleet's workers, or those of the models in `only`. A fleet with a file can change meanwhile.
 
+    With no fleet, it joins the one that another offers. In a roll, it may give a name to another model.
     Returns 0 after a signal, and 1 when no worker can start. Raises InvalidRequest before any does.
     """
     configure_logging()
@@ -50,13 +57,14 @@ def supervise(
     async def run() -> int:
         async with AsyncExitStack() as resources:
             context = Context(redis_url, await resources.enter_async_context(Store(redis_url)))
-            supervisor = Supervisor(fleet, only, context, data_dir or connection.data_dir())
             check_supported(redis_url)
+            given = await wait_for_offer(context.store) if fleet is None else fleet
+            supervisor = Supervisor(given, only, context, data_dir or connection.data_dir())
             if probe_address:
                 from stokehold_worker.supervisor.probes import Probes, serving
 
                 resources.enter_context(serving(Probes(supervisor.replicas, context), probe_address))
-            return await supervisor.run()
+            return await supervisor.run(checks_names=fleet is not None and not is_roll)
 
     try:
         return asyncio.run(run())
@@ -71,9 +79,10 @@ class Supervisor:
     kind: Kind = "supervisor"
 
     def __init__(
-        self, given: Fleet | FleetFile, only: Sequence[str], context: Context, data_dir: Path
+        self, given: Fleet | FleetFile | Offer, only: Sequence[str], context: Context, data_dir: Path
     ) -> None:
-        fleet, file = (given.fleet, given) if isinstance(given, FleetFile) else (given, None)
+        file = given.file if isinstance(given, Offer) else given
+        fleet = file.fleet if isinstance(file, FleetFile) else file
         for name in only:
             if name not in fleet.models:
                 known = ", ".join(fleet.models)
@@ -84,25 +93,31 @@ class Supervisor:
         context.commits.held = layout.commits
         self._set = ReplicaSet(layout.placements, context)
         self.replicas = self._set.replicas  # a list that changes in place
-        self._reloader = Reloader(self, file, context.store, data_dir)
+        self._reloader = reloader_for(self, given, context.store, data_dir)
         self._registrar = Registrar(
             layout, context.store, self.replicas, self._reloader, lambda: self._send(self._statuses())
         )
-        self._is_changing = False
+        self._changing = asyncio.Lock()
+        self._unpacked: set[str] = set()  # models that turned out not to take the packed path
         self._reported: set[str] = set()
+        self._has_missed_redis = False
 
-    async def run(self) -> int:
+    async def run(self, *, checks_names: bool) -> int:
         context = self._context
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, context.changes.notify)
         async with asyncio.TaskGroup() as tasks:
-            background = [tasks.create_task(keep_up(context.store, lambda: self._registrar.fleet))]
+            is_checked = await self._check_names(checks_names)
+            self._set.start(tasks)  # engines load even while Redis is away
+            while not (is_checked or self._is_over()):
+                await context.changes.until(self._is_over, _REPORT_SECONDS)
+                is_checked = await self._check_names(checks_names)
+            background = [tasks.create_task(keep_up(context.store, lambda: self._registrar.registered))]
             background.append(tasks.create_task(self._report()))
-            self._set.start(tasks)
-            reloading = tasks.create_task(self._reloader.run())
-            await context.changes.until(lambda: context.stopping or self._all_have_failed())
-            await cancel([reloading])
+            changing = [tasks.create_task(self._reloader.run()), tasks.create_task(self._correct_guesses())]
+            await context.changes.until(self._is_over)
+            await cancel(changing)
             await self._set.cancel()
             await asyncio.gather(self._reloader.leave(), *(one.wait_until_down() for one in self.replicas))
             await cancel(background)
@@ -110,11 +125,27 @@ class Supervisor:
         await self._send(self._statuses(), gone=[r.name for r in self.replicas if not r.failed])
         return 0 if context.stopping else 1
 
-    def serves(self) -> list[str]:
-        return self._registrar.layout.names
+    async def _check_names(self, is_needed: bool) -> bool:
+        """False if Redis is away."""
+        try:
+            await self._refuse_taken(self.serves() if is_needed else {})
+        except (Unavailable, StoreError) as error:
+            if not self._has_missed_redis:
+                logger.warning("%s; waiting for it", error)
+            self._has_missed_redis = True
+            return False
+        return True
+
+    async def _refuse_taken(self, names: dict[str, list[str]]) -> None:
+        await refuse_taken_names(self._context.store, names, leads=isinstance(self._reloader, Offerer))
+
+    def serves(self) -> dict[str, list[str]]:
+        return _identities(self._registrar.layout)
 
     async def plan(self, fleet: Fleet) -> list[str]:
         layout = await self._lay_out(fleet)
+        names = await asyncio.to_thread(_identities, layout)
+        await self._refuse_taken({name: names[name] for name in names.keys() - self.serves().keys()})
         moves = [
             f"move {branch} from commit {was[:12]} to {layout.commits[branch][:12]}"
             for branch, was in self._context.commits.held.items()
@@ -123,9 +154,11 @@ class Supervisor:
         return moves + make_plan(self.replicas, layout).steps()
 
     async def change(self, change: Change) -> None:
-        earlier, layout = self._registrar.layout, await self._lay_out(change.fleet)
-        parts = (self._set, self._registrar, self._context)
-        self._is_changing = True
+        async with self._changing:
+            await self._roll(await self._lay_out(change.fleet), change)
+
+    async def _roll(self, layout: Layout, change: Change) -> None:
+        parts, earlier = (self._set, self._registrar, self._context), self._registrar.layout
         try:
             await Rollout(*parts, layout, change).run()
             await self._context.commits.publish(replacing=True)
@@ -134,18 +167,39 @@ class Supervisor:
             await Rollout(*parts, earlier, change, going_back=True).run()
             raise StokeholdError(f"{error}\nit has gone back to the fleet that it had") from None
         finally:
-            self._is_changing = False
             self._set.drained_gone.clear()
             self._context.changes.notify()
+
+    async def _correct_guesses(self) -> None:
+        """A model that got one replica for the packed path, and cannot take that path, may need more."""
+
+        def misjudged() -> set[str]:
+            guessed = [r for r in self.replicas if PACKED in (r.placement.choice or "")]
+            names = {r.model.name for r in guessed if r.engine and not r.engine.packed}
+            models = self._registrar.layout.fleet.models
+            return {_engine_key(models[name]) for name in names & models.keys()} - self._unpacked
+
+        while True:
+            await self._context.changes.until(misjudged)
+            async with self._changing:
+                self._unpacked |= misjudged()
+                earlier = self._registrar.layout
+                with suppress(StokeholdError):  # the roll has logged why, and has gone back
+                    layout = replace(await self._lay_out(earlier.fleet), commits=earlier.commits)
+                    await self._roll(layout, Change(layout.fleet))
 
     async def _lay_out(self, fleet: Fleet) -> Layout:
         for placement in self._registrar.layout.placements:  # one that loads on demand may have none yet
             with suppress(StartFailure, Unavailable):
                 await self._context.commits.of(placement.model)
-        return await asyncio.to_thread(lay_out, fleet, self._only, self._gpus, self._registrar.layout)
+        unpacked = {name for name, model in fleet.models.items() if _engine_key(model) in self._unpacked}
+        return await asyncio.to_thread(
+            lay_out, fleet, self._only, self._gpus, self._registrar.layout, unpacked
+        )
 
-    def _all_have_failed(self) -> bool:
-        return bool(self.replicas) and not self._is_changing and all(r.failed for r in self.replicas)
+    def _is_over(self) -> bool:
+        all_have_failed = bool(self.replicas) and all(replica.failed for replica in self.replicas)
+        return self._context.stopping or (all_have_failed and not self._changing.locked())
 
     def _stop(self) -> None:
         hurry, self._context.stopping = self._context.stopping, True
@@ -175,7 +229,7 @@ class Supervisor:
         try:
             async with asyncio.timeout(REDIS_PATIENCE_SECONDS):
                 if not context.redis_answers:  # so that a worker is never seen before its model
-                    await register(context.store, self._registrar.fleet)
+                    await register(context.store, self._registrar.registered)
                     await context.commits.publish(replacing=False)  # Redis may have been wiped
                 await context.store.report(workers=statuses, gone=[*gone, *replaced])
             self._reported -= replaced - {replica.name for replica in self.replicas}
@@ -185,3 +239,11 @@ class Supervisor:
         except StoreError as error:
             context.redis_answers = False
             logger.error("the workers' states were not stored: %s", error)
+
+
+def _identities(layout: Layout) -> dict[str, list[str]]:
+    return {name: identities(layout.fleet.models[name]) for name in layout.names}
+
+
+def _engine_key(model: ModelSettings) -> str:
+    return model.model_dump_json(include={"name", "model", "engine", "loras"})
