@@ -63,7 +63,7 @@ def test_a_file_that_is_replaced_while_it_is_open_gives_its_old_rows(tmp_path):
     assert [text[:3] for text in texts_of([first, *batches])] == ["old"] * ROWS
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx", "a.md"])
 def test_a_file_that_is_replaced_before_its_turn_stops_the_run(tmp_path, name):
     old, new = (workbook(A=[["text"], [text]]) if "xlsx" in name else f"text\n{text}" for text in "ab")
     source = open_source(save(tmp_path / name, old))

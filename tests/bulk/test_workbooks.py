@@ -8,7 +8,7 @@ import pytest
 import xlsxwriter
 
 from stokehold import InvalidRequest
-from stokehold.bulk.sources.isolated.sheets import count_rows
+from stokehold.bulk.sources.isolated import sheets
 from tests.bulk.alone import open_source, texts_of
 from tests.bulk.documents import workbook
 from tests.bulk.files import column
@@ -174,9 +174,11 @@ def test_cells_to_the_right_of_the_header_are_counted(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["orders.xls", "orders.ods"])
-def test_cells_past_a_width_are_found_in_sheets_that_cannot_be_streamed(name):
-    narrow, whole = ("May", 3, 6, []), ("May", 3, 7, [])
-    assert count_rows((SAMPLES / name).read_bytes(), [narrow, whole]) == [(4, [5, 6, 7, 8]), (4, [])]
+def test_cells_past_the_header_are_found_in_sheets_that_cannot_be_streamed(name):
+    workbook = sheets._Workbook((SAMPLES / name).read_bytes())
+    head = sheets._head(workbook, "May")
+    assert sheets._table_in(workbook, "May", head)["strays"] == []
+    assert sheets._table_in(workbook, "May", [row[:-1] for row in head])["strays"] == [5, 6, 7, 8]
 
 
 def test_a_row_that_holds_the_inputs_name_does_not_become_the_header(tmp_path):

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from importlib.util import module_from_spec, spec_from_file_location
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
@@ -99,9 +100,8 @@ def _serve(connection: Connection) -> None:
     path, name, seconds, memory_bytes, settings = json.loads(connection.recv_bytes())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if memory_bytes and sys.platform == "linux":
-        hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        limit = memory_bytes if hard_limit == resource.RLIM_INFINITY else min(memory_bytes, hard_limit)
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        with suppress(ValueError):  # a lower limit holds already
+            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     # With no handler, the alarm ends the process even inside native code, and even if the run has gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     spec = spec_from_file_location("served", path)

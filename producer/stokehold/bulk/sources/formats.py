@@ -1,13 +1,12 @@
 """The kinds of file that a run reads. A new format is a reader and an entry in this table."""
 
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stokehold.bulk.places import Place
 from stokehold.bulk.sources.documents import DocumentReader, GeotiffReader, ImageReader, RecordingReader
-from stokehold.bulk.sources.file import File, Reading, inner_ending
-from stokehold.bulk.sources.lines import TextReader, json_reader
+from stokehold.bulk.sources.file import Reading, inner_ending
+from stokehold.bulk.sources.lines import JsonReader, TextReader
 from stokehold.bulk.sources.reader import Reader
 from stokehold.bulk.sources.tables.arrow import ArrowReader
 from stokehold.bulk.sources.tables.csv import CsvReader
@@ -30,15 +29,15 @@ _ASKED_FOR_BY = {
 
 class Format(NamedTuple):
     endings: str
-    reader: Callable[[File], Reader]
+    reader: type[Reader]
     kind: str | None = None
     modules: str = ""  # that it needs of the documents extra
 
 
 FORMATS = {
     "parquet": Format(".parquet .pq .parq", ParquetReader),
-    "jsonl": Format(".jsonl .ndjson", json_reader),
-    "json": Format(".json", json_reader),
+    "jsonl": Format(".jsonl .ndjson", JsonReader),
+    "json": Format(".json", JsonReader),
     "csv": Format(".csv", CsvReader),
     "tsv": Format(".tsv", CsvReader),
     "text": Format(".txt .text", TextReader),

@@ -38,43 +38,30 @@ class TextReader(Reader):
         return _parsed(self.file, _filled_lines(self.file), lambda line: {"text": line})
 
 
-class JsonlReader(Reader):
-    """Line by line, since Arrow's reader fails a whole block for one bad line."""
+class JsonReader(Reader):
+    """Row by row, since Arrow's reader fails a whole block for one bad line."""
 
     def open(self) -> None:
         self.file.check_is_text()
+        with self.file.open_text(None) as text:
+            may_be_array = self.file.format == "json" or inner_ending(self.name) == ".json"
+            self.is_array = may_be_array and bool(_ARRAY_START.match(text.read(1024)))
         first = next(self.read([]), Cells([]))
         self.columns = first.columns
         if len(first) and not self.columns:
-            fault = first.line_prefix(0) + first.unreadable.get(0, "it is empty")
+            fault = first.line_prefix(0) + first.unreadable.get(0, "its objects are empty")
+            if self.is_array:
+                raise UnreadableFile(fault)
             raise InvalidRequest(f"{self.name}: {fault}; JSONL has one JSON object on each line")
 
     def read(self, columns: list[str]) -> Iterator[Cells]:
-        return _parsed(self.file, _filled_lines(self.file), _line_record)
-
-
-class JsonArrayReader(Reader):
-    """Each item is a row: an object, or a string for the column `text`."""
-
-    def open(self) -> None:
-        first = next(self.read([]), Cells([]))
-        self.columns = first.columns
-        if len(first) and not self.columns:
-            raise UnreadableFile(first.unreadable.get(0, "its objects are empty"))
-
-    def read(self, columns: list[str]) -> Iterator[Cells]:
-        faults: list[str] = []
-        yield from _parsed(self.file, _items(self.file, faults.append), _item_record)
+        file, faults = self.file, list[str]()
+        if self.is_array:
+            yield from _parsed(file, _items(file, faults.append), _item_record)
+        else:
+            yield from _parsed(file, _filled_lines(file), _line_record)
         if faults:
             raise UnreadableFile(f"the rest of the file cannot be read: {faults[0]}")
-
-
-def json_reader(file: File) -> Reader:
-    if file.format == "json" or inner_ending(file.name) == ".json":
-        with file.open_text(None) as text:
-            if _ARRAY_START.match(text.read(1024)):
-                return JsonArrayReader(file)
-    return JsonlReader(file)
 
 
 def jsonl_cells(place: Place) -> Iterator[Cells]:
@@ -149,6 +136,7 @@ def _line_record(line: str) -> dict[str, Any]:
 
 
 def _item_record(item: str) -> dict[str, Any]:
+    """A string is the column `text`."""
     value = _json_value(item)
     if not isinstance(value, dict | str):
         raise ValueError("not a JSON object or string")

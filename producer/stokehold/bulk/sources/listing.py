@@ -8,7 +8,6 @@ import weakref
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
@@ -21,7 +20,7 @@ from fsspec.utils import glob_translate
 from stokehold.bulk.places import Place
 from stokehold.bulk.sources.file import File, Reading, ending, open_unchanged
 from stokehold.bulk.sources.formats import NO_FORMAT, TABLES, format_of, kind_of, why_left_out
-from stokehold.bulk.sources.reader import refusing
+from stokehold.bulk.sources.reader import explaining
 from stokehold_core.jobs.errors import InvalidRequest
 
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified", "created")
@@ -170,7 +169,7 @@ class Listing:
     def _members(self, archive: File) -> list[File]:
         """A zip archive is a folder. If it holds one file, that file goes by the archive's name."""
         opened = partial(self._open_archive, archive.place, archive.stamp)
-        with refusing(archive.name):
+        with explaining(archive.name):
             members = [info for info in opened().infolist() if not info.is_dir()]
         archive.check_unpacked(sum(info.file_size for info in members))
         if any(info.flag_bits & _ZIP_ENCRYPTED for info in members):
@@ -196,9 +195,8 @@ class Listing:
 
 
 def _open_archive(place: Place, stamp: str) -> zipfile.ZipFile:
-    with ExitStack() as opened:
-        archive = zipfile.ZipFile(opened.enter_context(open_unchanged(place, stamp)))
-        weakref.finalize(archive, opened.pop_all().close)
+    archive = zipfile.ZipFile(stored := open_unchanged(place, stamp))
+    weakref.finalize(archive, stored.close)
     return archive
 
 

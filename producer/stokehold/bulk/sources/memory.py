@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from stokehold.bulk.cells import BATCH_ROWS, Cells, batched, spellings_of
 from stokehold.bulk.row_sizes import cuts, row_bytes
-from stokehold.bulk.sources.reader import Reader, refusal
+from stokehold.bulk.sources.reader import Reader
 from stokehold_core.jobs.errors import InvalidRequest
 
 # It is high because a checkpoint knows such data by its batches, which once had no such bound.
@@ -55,7 +55,8 @@ def _as_arrow(data: Any) -> Any:
     try:
         return pa.RecordBatchReader.from_stream(data)
     except (pa.ArrowException, ValueError, OverflowError) as error:
-        raise refusal("the table", error, "give each column one type, or pass its rows as dicts") from None
+        advice = "give each column one type, or pass its rows as dicts"
+        raise InvalidRequest(f"the table cannot be read: {advice} ({error!s:.300})") from None
 
 
 def _arrow_batches(tables: Iterable[Any]) -> Iterator[Any]:

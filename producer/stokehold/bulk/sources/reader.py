@@ -1,12 +1,12 @@
 """What reads one file, and how a library's error reaches the user."""
 
 import errno
-import lzma
 import signal
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from lzma import LZMAError
 from typing import Any
 
 import pyarrow as pa
@@ -19,8 +19,14 @@ from stokehold_core.jobs.errors import InvalidRequest
 
 MAX_FILE_BYTES = 2**28  # of a file that is read whole
 
-_DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile)
-_BAD_COMPRESSION = (zlib.error, lzma.LZMAError, zstd.ZstdError)
+_DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, LZMAError, zstd.ZstdError)
+_ADVICE: dict[type[Exception], str] = {
+    FileNotFoundError: "check that it is there",
+    PermissionError: "check that this user may read it",
+    UnicodeError: "save the file as UTF-8, or name its encoding",
+    NotImplementedError: "save it again in a more common form",  # a rare compression or type
+    **dict.fromkeys(_DAMAGE, "check that it is whole, and of the kind that its ending says"),
+}
 _extractors = Children(extract, seconds=120, memory_bytes=2**31)
 
 
@@ -56,18 +62,13 @@ class Reader:
 
     def content(self, limit: int | None = None) -> bytes:
         limit = limit or MAX_FILE_BYTES
-        content = bytearray()
-        try:
-            with refusing("it"), self.file.open() as stream:
-                while len(content) <= limit and (piece := stream.read(2**20)):
-                    content += piece
-        except InvalidRequest as error:
-            raise UnreadableFile(str(error)) from None
+        with explaining("it", UnreadableFile), self.file.open() as stream:
+            content = stream.read(limit + 1)
         if len(content) > limit:
             raise UnreadableFile(f"it is over the limit of {limit >> 20} MiB: split it")
         if not content:
             raise UnreadableFile("it is empty")
-        return bytes(content)
+        return content
 
 
 def extracted(action: str, content: bytes, **arguments: Any) -> Any:
@@ -85,21 +86,12 @@ def extracted(action: str, content: bytes, **arguments: Any) -> Any:
 
 
 @contextmanager
-def refusing(name: str) -> Iterator[None]:
-    """Turns the errors of libraries into a refusal that says what to do."""
+def explaining(name: str, fault: type[Exception] = InvalidRequest) -> Iterator[None]:
+    """Turns a library's error into a `fault` that says what to do."""
     try:
         yield
-    except (FileNotFoundError, PermissionError) as error:
-        raise refusal(name, error, "check that it is there, and that this user may read it") from None
-    except UnicodeError as error:
-        raise refusal(name, error, "save the file as UTF-8, or name its encoding") from None
-    except NotImplementedError as error:  # a rare compression or type
-        raise refusal(name, error, "save it again in a more common form") from None
-    except (*_DAMAGE, *_BAD_COMPRESSION) as error:
+    except tuple(_ADVICE) as error:
         if getattr(error, "errno", None) == errno.EBUSY:  # s3fs, for an object that has been replaced
             raise InputChanged(name) from None
-        raise refusal(name, error, "check that it is whole, and of the kind that its ending says") from None
-
-
-def refusal(name: str, error: Exception, advice: str) -> InvalidRequest:
-    return InvalidRequest(f"{name} cannot be read: {advice} ({str(error).strip()[:300]})")
+        advice = next(advice for kind, advice in _ADVICE.items() if isinstance(error, kind))
+        raise fault(f"{name} cannot be read: {advice} ({str(error).strip()[:300]})") from None

@@ -19,7 +19,7 @@ from stokehold.bulk.sources.file import File, Reading, fingerprints
 from stokehold.bulk.sources.formats import FORMATS
 from stokehold.bulk.sources.listing import Listing
 from stokehold.bulk.sources.memory import MemoryReader
-from stokehold.bulk.sources.reader import Reader, refusing
+from stokehold.bulk.sources.reader import Reader, explaining
 from stokehold_core.extras import require_modules
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import unknown
@@ -74,7 +74,7 @@ class Source:
         self._with_notes: list[Reader] = []  # of those that have been read, and the one being read
 
     def _list(self, input: Place, is_output: Callable[[Place], bool], output_exists: bool) -> None:
-        with refusing(str(input)):
+        with explaining(str(input)):
             listing = Listing(input, self._reading)
             self._files = files = [file for file in listing.files if not is_output(file.place)]
             if is_output(input) or not files or (len(files) < len(listing.files) and not output_exists):
@@ -142,7 +142,7 @@ class Source:
 
     def _cells(self, reader: Reader, columns: list[str]) -> Iterator[Cells]:
         partitions = self._partitions.get(reader.name, {})
-        with refusing(reader.name) if self._files else nullcontext():  # an iterator's errors are the user's
+        with explaining(reader.name) if self._files else nullcontext():  # an iterator's errors are the user's
             for cells in reader.read_all(columns):
                 yield cells.with_columns({name: [value] * len(cells) for name, value in partitions.items()})
 
@@ -151,7 +151,7 @@ def _open(files: list[File]) -> list[Reader]:
     """A table that cannot be opened borrows the columns of one that can. With none, the run is refused."""
     readers = []
     for file in files:
-        with refusing(file.name):
+        with explaining(file.name):
             readers.append(FORMATS[file.format].reader(file))
     columns = next((reader.columns for reader in readers if reader.columns), [])
     for reader in (reader for reader in readers if reader.fault):

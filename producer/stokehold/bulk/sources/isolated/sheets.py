@@ -14,6 +14,7 @@ import python_calamine_plus as calamine
 import xlfmt
 
 from . import UnreadableFile
+from .titles import HEAD_ROWS, header_index
 
 _ERROR = re.compile(r"#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD|BLOCKED)!|NAME\?)|Err:\d{3}")
 _ODS_NO_TEXT = re.compile(r"(-?PT\d[\d.HMS]*)?")  # how calamine gives a duration, or an error
@@ -26,7 +27,6 @@ _NAME_LENGTH = 1000  # characters of a cell that may be a column's name
 _MARGIN = 1000  # columns to the right of a header in which stray cells are looked for
 
 Merge = tuple[tuple[int, int], tuple[int, int]]  # the row and column of its first cell, and of its last
-Sheet = tuple[str, int, int, list[int]]  # its name, its header's index and width, and the wanted columns
 
 
 class _Stored(NamedTuple):
@@ -67,12 +67,10 @@ class _Workbook:
         return rows, stream.merged_cell_ranges
 
     def plain_rows(self, name: str, width: int) -> Iterable[list[Any]]:
-        """Only the values, which is quicker. Where rows can be streamed, they are cut at this width."""
+        """Only the values, which is quicker. Streamed rows are all as wide as the widest, so they are cut."""
         try:
-            is_wider = (
-                len(next(self.book.stream_sheet_by_name(name), ())) > width
-            )  # all rows are padded alike
-            return self.book.stream_sheet_by_name(name, max_col=width - 1 if is_wider else None)
+            widest = len(next(self.book.stream_sheet_by_name(name), ()))
+            return self.book.stream_sheet_by_name(name, max_col=width - 1 if widest > width else None)
         except calamine.StreamingNotSupported:
             return self.book.get_sheet_by_name(name).to_python(skip_empty_area=False)
 
@@ -126,65 +124,61 @@ class _Workbook:
         return tables
 
 
-def read_heads(file: bytes, rows: int) -> list[tuple[str, bool, list[list[str]]]]:
-    """Each sheet's name, whether it is visible, and the texts of its first rows."""
-    workbook, heads = _Workbook(file), []
+def find_tables(file: bytes) -> list[dict[str, Any]]:
+    """Of each sheet that is not empty. One with no header has no columns."""
+    workbook, tables = _Workbook(file), []
     for sheet in workbook.book.sheets_metadata:
-        if sheet.typ == calamine.SheetTypeEnum.WorkSheet:
-            cells, merges = workbook.sheet(sheet.name)
-            head = [
-                {at: (_cell(cell)[1] or "").strip()[:_NAME_LENGTH] for at, cell in row.items()}
-                for row in islice(cells, rows)
-            ]
-            for (top, left), (bottom, _) in merges:  # a name that spans rows stands in the last of them
-                if top < bottom < len(head):
-                    head[bottom][left] = head[top].pop(left, "")
-            width = max((at + 1 for row in head for at in row), default=0)
-            texts = [[row.get(at, "") for at in range(width)] for row in head]
-            heads.append((sheet.name, sheet.visible == calamine.SheetVisibleEnum.Visible, texts))
-    return heads
+        if sheet.typ == calamine.SheetTypeEnum.WorkSheet and (head := _head(workbook, sheet.name)):
+            table = {"name": sheet.name, "is_visible": sheet.visible == calamine.SheetVisibleEnum.Visible}
+            tables.append(table | _table_in(workbook, sheet.name, head))
+    return tables
 
 
-def count_rows(file: bytes, sheets: list[Sheet]) -> list[tuple[int, list[int]]]:
-    """Each table's number of rows with a value, and the lines that have cells to the right of its header."""
-    workbook, counts = _Workbook(file), []
-    for name, header, width, _ in sheets:
-        rows, strays = 0, []
-        for line, row in islice(enumerate(workbook.plain_rows(name, width + _MARGIN), 1), header + 1, None):
-            rows += not _is_empty(row[:width])
-            if not _is_empty(row[width:]):
-                strays.append(line)
-        counts.append((rows, strays))
-    return counts
+def _head(workbook: _Workbook, name: str) -> list[list[str]]:
+    cells, merges = workbook.sheet(name)
+    head = [
+        {at: (_cell(cell)[1] or "").strip()[:_NAME_LENGTH] for at, cell in row.items()}
+        for row in islice(cells, HEAD_ROWS)
+    ]
+    for (top, left), (bottom, _) in merges:  # a name that spans rows stands in the last of them
+        if top < bottom < len(head):
+            head[bottom][left] = head[top].pop(left, "")
+    width = max((at + 1 for row in head for at in row), default=0)
+    return [[row.get(at, "") for at in range(width)] for row in head]
 
 
-def _is_empty(values: list[Any]) -> bool:
-    return values.count("") == len(values)
+def _table_in(workbook: _Workbook, name: str, head: list[list[str]]) -> dict[str, Any]:
+    """`strays` are the lines with cells to the right of the header."""
+    if (header := header_index(head)) is None:
+        return {"columns": []}
+    width, rows, strays = max(at for at, cell in enumerate(head[header], 1) if cell), 0, []
+    for line, row in islice(enumerate(workbook.plain_rows(name, width + _MARGIN), 1), header + 1, None):
+        inside, outside = row[:width], row[width:]
+        rows += inside.count("") < len(inside)
+        if outside.count("") < len(outside):
+            strays.append(line)
+    place = {"header": header, "has_title": any(map(any, head[:header]))}
+    return place | {"columns": head[header][:width], "rows": rows, "strays": strays}
 
 
-def read_columns(file: bytes, sheets: list[Sheet]) -> list[dict[str, Any]]:
+def read_columns(file: bytes, sheets: list[tuple[str, int, int, list[int]]]) -> list[dict[str, Any]]:
     workbook = _Workbook(file)
-    return [_table(workbook, *sheet) for sheet in sheets]
+    return [_columns(workbook, *sheet) for sheet in sheets]
 
 
-def _table(workbook: _Workbook, name: str, header: int, width: int, columns: list[int]) -> dict[str, Any]:
+def _columns(workbook: _Workbook, name: str, header: int, width: int, wanted: list[int]) -> dict[str, Any]:
     """Equal cells are sent once: `numbers` has the place in `cells` of each row's wanted cells, in turn."""
-    known: dict[tuple[type, _Stored | None], int] = {}  # with its type, since True == 1
+    known: dict[tuple[type, _Stored | None], int] = {}  # with its value's type, since True == 1
     lines, numbers = [], []
     rows = _with_merges(*workbook.sheet(name, width), width)
     for line, row in islice(enumerate(rows, 1), header + 1, None):
         if row and min(row) < width:
             lines.append(line)
-            cells = map(row.get, columns)
+            cells = map(row.get, wanted)
             numbers += [known.setdefault((type(cell and cell.value), cell), len(known)) for cell in cells]
     read = [_cell(cell) for _, cell in known]
     unformatted = sum(read[number][3] for number in numbers)
-    return {
-        "lines": lines,
-        "numbers": numbers,
-        "cells": [cell[:3] for cell in read],
-        "unformatted": unformatted,
-    }
+    return {"lines": lines, "numbers": numbers, "cells": read, "unformatted": unformatted}
 
 
 def _with_merges(

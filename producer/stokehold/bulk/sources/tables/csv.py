@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 
 from stokehold.bulk.cells import Cells, batched, fold, is_text, not_text
+from stokehold.bulk.sources.isolated.titles import fits
 from stokehold.bulk.sources.reader import Reader
 from stokehold.bulk.sources.tables.csv_header import NO_DELIMITER, Header, find_header
-from stokehold.bulk.sources.tables.titles import fits
 from stokehold_core.jobs.errors import InvalidRequest
 
 MAX_ROW_LENGTH = 2**23  # characters
@@ -55,13 +55,11 @@ class CsvReader(Reader):
 
     def read(self, columns: list[str]) -> Iterator[Cells]:
         wanted = set(map(fold, columns))
-        positions = [index for index, name in enumerate(self.columns) if fold(name) in wanted]
+        positions = [index for index, name in enumerate(self.columns) if fold(name) in wanted] or [0]
         names = [self.columns[at] for at in positions]
         for batch in batched(self._rows(positions), itemgetter(0)):
             _, faults, *cells = zip(*batch, strict=True)
-            # The first array holds the number of rows, even if no column is wanted.
-            arrays = [pa.nulls(len(batch)), *(pa.array(column, pa.string()) for column in cells)]
-            data = pa.record_batch(arrays, ["", *names]).remove_column(0)
+            data = pa.record_batch([pa.array(column, pa.string()) for column in cells], names)
             yield Cells(data, {index: fault for index, fault in enumerate(faults) if fault})
 
     def _rows(self, positions: list[int]) -> Iterator[tuple[Any, ...]]:

@@ -4,7 +4,7 @@ import csv
 from itertools import islice
 from typing import NamedTuple
 
-from stokehold.bulk.sources.tables.titles import HEAD_ROWS, fits, header_index, is_number
+from stokehold.bulk.sources.isolated.titles import HEAD_ROWS, fits, header_index, is_number
 from stokehold_core.jobs.errors import InvalidRequest
 
 DELIMITERS = ",;\t|"
