@@ -1,4 +1,4 @@
-"""Jobs whose results are ten times Redis's `maxmemory`, with a reader collecting them in several orders.
+"""What a finished job takes in Redis; and results of ten times `maxmemory`, collected in several orders.
 
 The reader starts only once the fleet has stopped for lack of room. The peak is Redis's `used_memory_peak`.
 """
@@ -12,9 +12,11 @@ from typing import Any
 
 import uvloop
 
+from benchmarks.queue.scale import bench
 from benchmarks.support.common import Report, running_fleet
 from stokehold import AsyncClient, AsyncJob
 from stokehold_core.store import Store
+from stokehold_core.store.keys import key
 
 MIB = 2**20
 _TEXTS, _DIMENSIONS = 200, 1440  # about 1.5 MiB of result for each job
@@ -25,6 +27,22 @@ _MODEL = {
     "slots": 2048,
     "engine": {"dimensions": _DIMENSIONS},
 }
+
+
+async def finished_job_bytes(count: int, *, stream: bool) -> int:
+    """With all its keys, once it is read. The list of the latest jobs does not count: it is bounded."""
+    async with bench("no") as fleet:
+
+        async def memory_after(jobs: int) -> int:
+            for job in await asyncio.gather(*(fleet.submit(stream=stream) for _ in range(jobs))):
+                await job.result()
+            await asyncio.sleep(1)  # for the receipts
+            await fleet.store.redis.delete(key("history", "chat"))
+            return await fleet.memory()
+
+        with fleet.start_worker().wait_until_ready():
+            before = await memory_after(count // 10)
+            return round((await memory_after(count) - before) / count)
 
 
 async def _collect(jobs: list[AsyncJob[Any]], order: str) -> None:
@@ -68,10 +86,14 @@ async def measure(url: str, limit: int, order: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--maxmemory", type=int, default=40, help="in MiB")
+    parser.add_argument("--jobs", type=int, default=5000, help="to find the size of one")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     plan = parser.parse_args()
     report, limit = Report(plan.output), plan.maxmemory * MIB
+    for kind in ("plain", "streamed"):
+        size = uvloop.run(finished_job_bytes(plan.jobs, stream=kind == "streamed"))
+        report.add(f"a finished job, {kind}: bytes", size)
     for order in ("in order", "all at once", "at random"):
         models = {"mini": _MODEL | {"replicas": plan.workers}}
         with running_fleet(models, redis_settings={"maxmemory": str(limit)}) as fleet:

@@ -28,9 +28,11 @@ from stokehold_core.store import Store
 PROMPT_TOKENS, ANSWER_TOKENS = 150, 190
 GPU_TASKS_PER_SECOND = 55  # an 8B model on an H100; with these answers, about 10,500 tokens a second
 SLOTS = 512
+STEP_SECONDS = SLOTS / 2 / GPU_TASKS_PER_SECOND / ANSWER_TOKENS  # which keeps an engine half full
 
 _AT_ONCE = 2000
 _WORDS = ("what", "is", "the", "best", "way", "to", "keep", "every", "boiler", "fed", "with", "coal")
+PROMPT = " ".join(random.Random(0).choices(_WORDS, k=PROMPT_TOKENS))
 
 
 class Bench:
@@ -39,10 +41,9 @@ class Bench:
     ) -> None:
         self.store, self.client = store, client
         self.start_worker = lambda: LocalSupervisor(url, {"models": {"chat": model}}, folder)
-        self._prompt = " ".join(random.Random(0).choices(_WORDS, k=PROMPT_TOKENS))
 
     def submit(self, **options: Any) -> Awaitable[AsyncJob[Any]]:
-        return self.client.generate("chat", self._prompt, max_tokens=ANSWER_TOKENS, **options)
+        return self.client.generate("chat", PROMPT, max_tokens=ANSWER_TOKENS, **options)
 
     async def fill(self, count: int, **options: Any) -> None:
         for start in range(0, count, _AT_ONCE):
@@ -76,11 +77,11 @@ async def bench(fsync: str, replicas: int = 1, **engine: Any) -> AsyncIterator[B
             yield Bench(redis.url, Path(folder), store, client, model)
 
 
-async def at_pace(plan: argparse.Namespace, *, stream: bool) -> tuple[float, float]:
-    """CPU and memory for each task, when they come one by one and keep each engine half full."""
-    step, rate = SLOTS / 2 / GPU_TASKS_PER_SECOND / ANSWER_TOKENS, plan.gpus * GPU_TASKS_PER_SECOND
+async def at_pace(plan: argparse.Namespace, *, stream: bool) -> float:
+    """CPU for each task, when they come one by one and keep each engine half full."""
+    rate = plan.gpus * GPU_TASKS_PER_SECOND
     count = int(plan.seconds * rate)
-    async with bench(plan.fsync, plan.gpus, token_seconds=step, in_step=True) as fleet:
+    async with bench(plan.fsync, plan.gpus, token_seconds=STEP_SECONDS, in_step=True) as fleet:
 
         async def one(delay: float) -> None:
             await asyncio.sleep(delay)
@@ -88,9 +89,9 @@ async def at_pace(plan: argparse.Namespace, *, stream: bool) -> tuple[float, flo
 
         with fleet.start_worker().wait_until_ready():
             await one(0)
-            cpu, memory = await fleet.cpu(), await fleet.memory()
+            cpu = await fleet.cpu()
             await asyncio.gather(*(one(number / rate) for number in range(count)))
-            return (await fleet.cpu() - cpu) / count, (await fleet.memory() - memory) / count
+            return (await fleet.cpu() - cpu) / count
 
 
 async def at_depth(depth: int, sample: int, fsync: str, report: Report) -> None:
@@ -127,17 +128,16 @@ async def _median_ms(call: Callable[[], Awaitable[object]]) -> float:
 
 
 async def measure(plan: argparse.Namespace, report: Report) -> None:
-    runs: dict[str, list[tuple[float, float]]] = {"plain": [], "streamed": []}
+    runs: dict[str, list[float]] = {"plain": [], "streamed": []}
     for _ in range(3):
         for kind in runs:
             runs[kind].append(await at_pace(plan, stream=kind == "streamed"))
     cpu = {}
     for kind in runs:
-        least, (cpu[kind], memory), most = sorted(runs[kind])
-        figures = {"median": round(cpu[kind]), "range": [round(least[0]), round(most[0])]}
+        least, cpu[kind], most = sorted(runs[kind])
+        figures = {"median": round(cpu[kind]), "range": [round(least), round(most)]}
         report.add(f"{kind}: Redis CPU at the pace of {plan.gpus} GPUs, µs a task", figures)
         report.add(f"{kind}: share of Redis's core", cpu[kind] * plan.gpus * GPU_TASKS_PER_SECOND / 1e6)
-        report.add(f"{kind}: memory once finished, bytes a task", round(memory))
     report.add("a streamed job's CPU against a plain one's", cpu["streamed"] / cpu["plain"])
     if not plan.depth:
         return
