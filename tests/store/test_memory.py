@@ -1,5 +1,6 @@
 """Redis stays within its limit: read results give way, and the tenant that holds the room waits."""
 
+import json
 from importlib.resources import files
 
 import pytest
@@ -9,6 +10,7 @@ from redis import OutOfMemoryError
 from stokehold import Client, JobCancelled, JobFailed, QueueFull, ResultDropped, ResultTimeout
 from stokehold.background import blocking
 from stokehold_core.store import Store
+from tests.queue.test_stored_formats import SAMPLES, restore
 from tests.store.bench import CycleWorker
 from tests.support import PATIENCE, eventually
 
@@ -224,9 +226,20 @@ def test_the_list_of_read_results_empties_as_they_go(bench):
     assert not bench.redis.exists("stokehold:read")
 
 
+def test_a_result_that_a_release_stored_opens_whole_and_then_gives_way(bench):
+    sample = json.loads(SAMPLES[0].read_text())
+    restore(bench.redis, sample["keys"])
+    job = bench.client.job(sample["jobs"]["generate"])
+    assert job.result(0).choices[0].text == " one two"
+    bench.redis.config_set("maxmemory", 1)
+    eventually(lambda: blocking(bench.store.why_full) and job.status().error)
+    assert bench.client.generate("m", "one two", stream=True, idempotency_key="k").id == job.id
+    assert held(bench, "default") == 0
+
+
 def test_no_script_calls_info():
     packages = ("stokehold_core.store", "stokehold_gateway")
-    scripts = [script for package in packages for script in (files(package) / "lua").iterdir()]
+    scripts = [script for package in packages for script in files(package).rglob("*.lua")]
     assert scripts
     assert [script.name for script in scripts if "'INFO'" in script.read_text().upper()] == []
 

@@ -9,12 +9,12 @@ from stokehold.background import blocking
 from stokehold_core.jobs.errors import StoreError
 from stokehold_core.store.records import JobRecord
 
-LUA = files("stokehold_core.store") / "lua"
+LUA = {script.name: script for script in files("stokehold_core.store").rglob("*.lua")}
 
 
 def line_named_in(error):
     file, number = re.search(r"(\w+\.lua):(\d+)", str(error)).groups()
-    return file, (LUA / file).read_text().splitlines()[int(number) - 1]
+    return file, LUA[file].read_text().splitlines()[int(number) - 1]
 
 
 def test_an_error_in_a_script_names_its_file_and_line(real_bench):
@@ -35,7 +35,5 @@ def test_an_error_in_a_shared_file_names_that_file(real_bench):
 
 
 def test_the_job_record_declares_exactly_the_fields_that_the_scripts_use():
-    used = {
-        field for script in LUA.iterdir() for field in re.findall(r"\bjob\.([a-z_]+)", script.read_text())
-    }
+    used = {field for script in LUA.values() for field in re.findall(r"\bjob\.([a-z_]+)", script.read_text())}
     assert used == JobRecord.__annotations__.keys()

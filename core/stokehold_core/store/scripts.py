@@ -1,10 +1,11 @@
-"""Runs the Lua scripts. Each is sent to Redis as one text, after the files that all of them share."""
+"""Runs the Lua scripts. Each is sent to Redis as one text, after the files in lua/shared/."""
 
 import re
 from collections.abc import Awaitable
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NoReturn
 
 from redis import Redis, ResponseError
@@ -28,7 +29,8 @@ def _lines(package: str, name: str) -> list[tuple[str, str]]:
     """Each line of a whole script but its first: where it was written, and its text."""
     parts = {"constants": _CONSTANTS}
     for owner, part in [*((_STORE, shared) for shared in _SHARED), (package, name)]:
-        parts[f"{part}.lua"] = (files(owner) / "lua" / f"{part}.lua").read_text("utf-8")
+        [file] = Path(str(files(owner))).glob(f"lua/**/{part}.lua")
+        parts[file.name] = file.read_text("utf-8")
     return [
         (f"{file}:{number}", line)
         for file, source in parts.items()

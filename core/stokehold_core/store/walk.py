@@ -117,25 +117,13 @@ class Walk:
             yield stretch
 
     async def _through_messages(self, start: Cursor) -> AsyncIterator[Stretch]:
-        cursor: Cursor | None = await self._past_older_jobs(start)
+        cursor: Cursor | None = start
         most = _FIRST_JOBS
         while cursor:
             stretch, size = await self._read(cursor, most, {})
             yield stretch
             cursor = stretch.end
             most = max(1, min(2 * most, most * _MOST_BYTES // (size or 1), _MOST_JOBS[self._action]))
-
-    async def _past_older_jobs(self, start: Cursor) -> Cursor:
-        """A queue is in order of time, so a filter for its newest jobs need not read the others."""
-        place, earliest = start.place, self._criteria.fields["earliest"]
-        if place.kind != "queue" or start.position or not earliest:
-            return start
-        search = ("bisect", place.model, place.step, place.tenant, earliest)
-        low, high = await self._run(*search)
-        first = low
-        while high - low > _MOST_JOBS["list"]:
-            low, high = await self._run(*search, low, high)
-        return start if low == first else Cursor(place, str(low))
 
     async def _through_running(self, start: Cursor) -> AsyncIterator[Stretch]:
         """The position is an id."""

@@ -74,14 +74,14 @@ class Notifications:
         connection = self._connections[name]
         while connection.can_read():
             try:
-                connection.read_response()
+                reply = connection.read_response()
             except OutOfMemoryError:  # a full Redis refuses the peek, so try again in a second
                 self._hub.call_later(1, self._listening.discard, name)
                 return
             if name != self._channel:
                 self._listening.discard(name)
-            elif self._rest and name in self._listening:  # or Redis would write to every worker for each job
-                connection.send_command("UNSUBSCRIBE")
+            elif self._rest and reply[0] == b"message" and name in self._listening:
+                connection.send_command("UNSUBSCRIBE")  # or Redis would write to every worker for each job
                 self._listening.discard(name)
         if self._rest:
             self._heard_in_rest = True

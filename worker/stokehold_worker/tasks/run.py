@@ -73,13 +73,15 @@ class Runner:
         context = Context(f"{task.id}-{record['attempt']}", record["step"], record["tenant"], work.trace)
         revision = self.engine.info.revision  # now, since the adapters may change while it runs
 
+        # Only our client's jobs have `bytes`. Any other app reads the result as it is stored.
+        is_compact = "bytes" in record
         is_first_delta = True
 
         def on_delta(delta: Delta) -> None:
             nonlocal is_first_delta
             if is_first_delta:  # a streamed reply names the revision long before there is a result
                 delta, is_first_delta = delta | {"revision": revision}, False
-            is_only_text = len(delta) == 2 and "text" in delta and delta["index"] == 0
+            is_only_text = is_compact and len(delta) == 2 and "text" in delta and delta["index"] == 0
             self._emit(Streamed(task, orjson.dumps(delta["text"] if is_only_text else delta) + b","))
 
         def on_rows_ended(count: int) -> None:
@@ -89,7 +91,7 @@ class Runner:
             fields = await answer_rows(self.engine, self.model, work.request, context, on_rows_ended)
         else:
             fields, _ = await answer(self.engine, work.request, context, on_delta)
-            if "choices" in fields and not record.get("plain"):  # a Celery app reads its result as stored
+            if is_compact and "choices" in fields:
                 fields["choices"] = shortened(fields["choices"])
         return {
             "version": FORMAT_VERSION,

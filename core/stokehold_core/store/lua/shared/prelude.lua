@@ -54,7 +54,7 @@
 --   ended-batches                    list    the latest few, for the fleet page
 --   rate:TENANT                      string  when a tenant's request allowance is full again
 --   memory                           hash    Redis's `limit`; the bytes used, as `base` + `written`; when measured
---   room:TENANT                      hash    a tenant's bytes: `unfinished` jobs', and ended ones' by when they expire
+--   room:TENANT                      hash    ended|unfinished TIME: the bytes of a tenant's jobs, which count until then
 --   read                             list    jobs whose results have been read, and may be dropped
 --   held-back                        zset    tenants whose results wait for room, by until when that is known
 --   awaited:TENANT, pass:TENANT      any     such a tenant's jobs that callers wait for; the one that may go ahead

@@ -48,11 +48,26 @@ local function is_forgotten(id, job)
   return is_final(job) and not job.message_waits and not job.lease and call('EXISTS', outcome_key(id)) == 0
 end
 
+-- A queue is in order of time, so a filter for its newest jobs bisects it. Returns how many at its head are older.
+local function count_older(queue, taken)
+  local low, high = 0, wanted.earliest > 0 and call('LLEN', queue) or 0
+  while high - low > most do
+    local middle = math.floor((low + high) / 2)
+    local id = identify(call('LINDEX', queue, -middle))
+    local job = id and load(id)
+    -- A job that was handed back may stand behind a newer one, so it says nothing of those ahead of it.
+    local is_in_order = job and job.attempts == 0 and job.ticket == taken + middle
+    local submitted = is_in_order and job.at or id and not job and arrival(model, step, taken + middle)
+    if submitted and submitted < wanted.earliest then low = middle else high = middle end
+  end
+  return low
+end
+
 -- The position is a ticket, which stays with its message as those before it are taken.
 local function walk_queue()
   local queue = queue_key(model, step, tenant)
   local taken = popped(model, queue)
-  local skipped = math.max(0, (tonumber(after) or taken) - taken)
+  local skipped = after == '' and count_older(queue, taken) or math.max(0, after - taken)
   local messages = call('LRANGE', queue, -skipped - most, -skipped - 1)
   local ticket, is_first, is_too_new = taken + skipped, skipped == 0, false
   local only_plain_can_match = (wanted.tenant or tenant) ~= tenant

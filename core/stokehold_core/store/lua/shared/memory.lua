@@ -36,34 +36,32 @@ local function holder(job) return job.plain and DEFAULT_TENANT or job.tenant end
 
 -- The bytes of a tenant's ended jobs, and of its others.
 local function held_by(tenant)
-  local fields, ended, unfinished = call('HGETALL', key('room', tenant)), 0, 0
+  local fields, held = call('HGETALL', key('room', tenant)), {ended = 0, unfinished = 0}
   for i = 1, #fields, 2 do
-    if fields[i] == 'unfinished' then
-      unfinished = tonumber(fields[i + 1])
-    elseif tonumber(fields[i]) > now then
-      ended = ended + fields[i + 1]
+    local kind, expires = string.match(fields[i], '(%a+) (%d+)')
+    if tonumber(expires) > now then
+      held[kind] = held[kind] + fields[i + 1]
     else
       call('HDEL', key('room', tenant), fields[i])
     end
   end
-  return math.max(0, ended), math.max(0, unfinished)
+  return held.ended, held.unfinished
 end
 
 -- Redis does not say when a key expires, so an ended job's bytes are filed under about that time.
+-- An unfinished job's count for a day, so that no error in them lasts.
 local function hold(job, bytes, expires)
-  local room, field = key('room', holder(job)), 'unfinished'
-  if expires then
-    local period = math.ceil(job.ttl / 32)
-    field = string.format('%d', math.ceil(expires / period) * period)
-  end
+  local kind, period = expires and 'ended' or 'unfinished', math.ceil((expires and job.ttl or DAY) / 32)
+  local room = key('room', holder(job))
+  local field = string.format('%s %d', kind, math.ceil((expires or job.at + DAY) / period) * period)
   add(MEMORY, 'written', bytes)
   local total = call('HINCRBY', room, field, string.format('%d', bytes))
   if total < 0 then
     call('HDEL', room, field)
-  elseif total == bytes then -- a new field
-    local seconds = math.max(2 * job.ttl, DAY)
+  elseif total == bytes then -- the field is new, or was 0
+    local seconds = 2 * math.max(job.ttl, DAY)
     if call('TTL', room) < seconds then call('EXPIRE', room, seconds) end
-    if expires then held_by(holder(job)) end -- which clears away the old ones
+    if call('HLEN', room) > 128 then held_by(holder(job)) end -- which clears away the old ones
   end
 end
 
@@ -102,8 +100,8 @@ local function take_pass(tenant, id, bytes)
   local last_id = call('GET', pass)
   if last_id == id then return true end
   local last = last_id and load(last_id)
-  local is_unread = last and last.state == 'succeeded' and not last.dropped and call('EXISTS', outcome_key(last_id)) == 1
-  if is_unread or last and not is_final(last) then
+  local has_result = last and last.state == 'succeeded' and not last.dropped
+  if has_result and call('EXISTS', outcome_key(last_id)) == 1 or last and not is_final(last) then
     if DAY - call('TTL', pass) < PASS_SECONDS or used + bytes > SECOND_PASS_UP_TO * limit then return false end
   end
   return call('SET', pass, id, 'EX', DAY)
