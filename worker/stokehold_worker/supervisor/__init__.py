@@ -2,7 +2,3 @@
 
 It imports neither torch nor vLLM, so a process that ends gives all of its GPU memory back.
 """
-
-from stokehold_worker.supervisor.supervisor import supervise
-
-__all__ = ["supervise"]
