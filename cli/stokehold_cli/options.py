@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -44,6 +44,7 @@ DataDir = Annotated[
         help="Where `up` keeps its state. By default STOKEHOLD_DATA_DIR, then ~/.stokehold.",
     ),
 ]
+Priority = Literal["high", "normal", "low", "bulk"]  # importing the core's would slow every command's start
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Timeout = Annotated[
     float | None,

@@ -15,9 +15,8 @@ from stokehold_core.jobs.validation import unknown, validated
 _DRAIN_POLL_SECONDS = 0.25
 
 
-def filter_of(*values: object) -> JobFilter:
-    """The values come in the order of its fields."""
-    return validated(JobFilter, dict(zip(JobFilter.model_fields, values, strict=False)))
+def filter_of(options: object) -> JobFilter:
+    return validated(JobFilter, vars(options))
 
 
 async def full_page(session: Session, filter: JobFilter, limit: int, after: str | None) -> JobPage:
@@ -33,17 +32,8 @@ def jobs_text(jobs: list[ListedJob]) -> str:
     def row(job: ListedJob) -> tuple[str, ...]:
         age = duration(max(0, time.time() - job.submitted_at))
         detail = job.error_code if job.state == "failed" else job.worker if job.state == "running" else ""
-        return (
-            job.id,
-            job.state,
-            job.model,
-            job.tenant,
-            job.kind,
-            job.priority,
-            age,
-            job.run or "-",
-            detail or "",
-        )
+        what = (job.id, job.state, job.model, job.tenant, job.kind, job.priority)
+        return (*what, age, job.run or "-", detail or "")
 
     header = ("JOB", "STATE", "MODEL", "TENANT", "KIND", "PRIORITY", "AGE", "RUN", "DETAIL")
     return table(header, map(row, jobs)) if jobs else "No jobs."

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from stokehold_core.jobs.errors import StokeholdError
 
 _BULK = ("pyarrow", "fsspec", "filelock", "jiter", "jsonschema", "duckdb", "xxhash")
-_WORKER = ("filelock", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
+_WORKER = ("cryptography", "filelock", "pynvml", "prometheus_client", "psutil", "standardwebhooks", "uvloop")
 MODULES = {
     "bulk": _BULK,
     "documents": (

@@ -1,12 +1,12 @@
 """One job from the shell: generate, embed and pool."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from stokehold_cli.inputs import fields_of, generate_input, metadata_of, pool_input, text_of
-from stokehold_cli.options import Remote, Timeout
+from stokehold_cli.options import Priority, Remote, Timeout
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's name or alias.")]
 Texts = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Texts; - reads one from stdin.")]
@@ -15,7 +15,6 @@ Pairs = Annotated[
     list[str] | None,
     typer.Option("--param", "-p", metavar="NAME=VALUE", help="One parameter, over --params."),
 ]
-Priority = Annotated[Literal["high", "normal", "low", "bulk"], typer.Option(help="Who goes first.")]
 Deadline = Annotated[float | None, typer.Option(metavar="SECONDS", help="The job expires after this long.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and do not wait.")]
 Tenant = Annotated[str | None, typer.Option(help="Whose share and usage this counts against.")]
@@ -25,7 +24,7 @@ Tenant = Annotated[str | None, typer.Option(help="Whose share and usage this cou
 class Submit(Remote):
     params: Params = None
     param: Pairs = None
-    priority: Priority = "normal"
+    priority: Annotated[Priority, typer.Option(help="Who goes first.")] = "normal"
     deadline: Deadline = None
     tenant: Tenant = None
     idempotency_key: Annotated[str | None, typer.Option(help="A repeat of it gives the first job.")] = None

@@ -1,9 +1,7 @@
 """The commands status, job, failed and remove."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,8 +11,6 @@ from stokehold_core.jobs.errors import InvalidRequest, JobCancelled, JobExpired,
 
 if TYPE_CHECKING:
     from stokehold.session import Session
-
-T = TypeVar("T")
 
 _ALL_FAILED = 10_000  # as many as the store lists
 
@@ -98,7 +94,3 @@ def remove(model: Annotated[str, typer.Argument(metavar="MODEL")], remote: Remot
     remote.show(
         {"model": model, "cancelled": cancelled}, f"model {model} was removed; jobs cancelled: {cancelled}"
     )
-
-
-def ask(redis_url: str | None, data_dir: Path | None, question: Callable[["Session"], Awaitable[T]]) -> T:
-    return Remote(redis_url=redis_url, data_dir=data_dir).ask(question)
