@@ -17,17 +17,7 @@ OUTPUT_VERSION = 1  # of checkpoints and outputs
 
 _TRUNCATION, _MAX_TOKENS = "params.truncate_prompt_tokens", "params.max_tokens"
 # With the parameters, these decide what a given prompt's answer is. The rest decide what the prompts are.
-_OF_ANSWERS = {
-    "model",
-    "model's source",
-    "task",
-    "pool_task",
-    "dtype",
-    "schema",
-    "labels",
-    "ask's names",
-    "version",
-}
+_OF_ANSWERS = ("model", "model's source", "task", "pool_task", "dtype", "schema", "labels", "ask's names")
 
 
 class OtherRevision(InvalidRequest):
@@ -77,6 +67,9 @@ class Origin(BaseModel):
         with (folder / "checkpoint").replacing(folder) as file:
             file.write(self.model_dump_json().encode())
 
+    def footer(self) -> str:
+        return self.model_dump_json(exclude={"files", "read_by"})
+
     @property
     def can_update(self) -> bool:
         return self.settings.get("task") != "batch lines"
@@ -111,7 +104,7 @@ class Origin(BaseModel):
         """Why this step's answers are not those that the new run would give to the same prompts."""
 
         def decides_answers(name: str) -> bool:
-            return name in _OF_ANSWERS or name.startswith("params.")
+            return name in (*_OF_ANSWERS, "version") or name.startswith("params.")
 
         model = new.settings_of(step).get("model", "")
         change = self._changed_setting(new, step, is_retry, True, decides_answers)

@@ -10,13 +10,10 @@ import json
 import re
 from typing import Any
 
-import pyarrow as pa
-
 from stokehold.bulk.batch import hash_column
 from stokehold.bulk.column_types import exact_json
 from stokehold.bulk.places import Place
 from stokehold.bulk.sinks.access import empty, put_in_place
-from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.jsonl import JsonlSink
 
 # Text that already has apostrophes before a formula gets one more, so that a reader can undo this exactly.
@@ -29,10 +26,8 @@ _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCI
 
 
 class CsvSink(JsonlSink):
-    is_strict = False
-
-    def __init__(self, file: Place, state: Place, schema: pa.Schema, origin: Origin) -> None:
-        super().__init__(state / "rows.jsonl", state, schema, origin)
+    def __init__(self, file: Place, state: Place) -> None:
+        super().__init__(state / "rows.jsonl", state, is_strict=False)
         self._csv, self._formulas = file, 0
 
     def is_empty(self) -> bool:
@@ -48,7 +43,7 @@ class CsvSink(JsonlSink):
         names = [name for name in self.schema.names if name not in hashes]
         with (
             self._file.open() as lines,
-            self._csv.replacing(self._state, publish=put_in_place) as file,
+            self._csv.replacing(self.state, publish=put_in_place) as file,
             # Without the byte-order mark, Excel reads UTF-8 as the local code page.
             io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text,
         ):

@@ -24,13 +24,14 @@ _READ_BYTES = 2**22
 
 
 class JsonlSink:
-    is_strict = True  # writes null for NaN and infinity, which JSON lacks
+    """Set `schema` and `origin` before it is used. `is_strict` writes null for NaN, which JSON lacks."""
 
-    def __init__(
-        self, file: Place, state: Place, schema: pa.Schema, origin: Origin, locked: bool = True
-    ) -> None:
-        self.schema, self.origin = schema, origin
-        self._file, self._state, self._log = file, state, Log(file, state, locked=locked)
+    schema: pa.Schema
+    origin: Origin
+
+    def __init__(self, file: Place, state: Place, *, locked: bool = True, is_strict: bool = True) -> None:
+        self.state, self._file, self._is_strict = state, file, is_strict
+        self._log = Log(file, state, locked=locked)
         self._last_key: tuple[Any, ...] = ()
         self._is_sorted = True  # every line is whole, and follows the one before it in the input
         self._not_finite = 0
@@ -58,17 +59,18 @@ class JsonlSink:
 
     scan = read  # which leaves out damaged lines
 
+    def draft_in(self, folder: Place) -> "JsonlSink":
+        return JsonlSink(folder / "rows.jsonl", folder, is_strict=self._is_strict)
+
     def replace_with(self, folder: Place, names: list[str]) -> None:
-        """Move the folder's one file here. A killed runner may have done so already."""
+        """Move the draft in this folder here. A killed runner may have done so already."""
         if (new := folder / "rows.jsonl").exists():
             put_in_place(new, self._file)
-        for segment in self._log.segments():
-            segment.remove()
+        self._log.remove_segments()
         self._is_sorted = True
 
     def clear(self) -> None:
-        for segment in self._log.segments():
-            segment.remove()
+        self._log.remove_segments()
         empty(self._file)
 
     def drop_failed(self) -> None:
@@ -84,7 +86,7 @@ class JsonlSink:
             record = dict(zip(names, values, strict=True))
             self._follow(record)
             line = to_json(record)
-            if self.is_strict and (b"NaN" in line or b"Infinity" in line):
+            if self._is_strict and (b"NaN" in line or b"Infinity" in line):
                 line = exact_json(json.loads(line, parse_constant=self._count_not_finite))
             lines += (json_line(orjson.Fragment(line)), b"\n")
         self._log.add(b"".join(lines))
@@ -141,7 +143,7 @@ class JsonlSink:
     def _rewrite(self, *, with_failed: bool = True) -> None:
         segments, starts = self._log.segments(), ByRow(np.int64, self.origin.samples)
         publish = self._publish if self._log.appends else None
-        with self._joined() as old, self._file.replacing(self._state, publish=publish) as new:
+        with self._joined() as old, self._file.replacing(self.state, publish=publish) as new:
             for _ in self._records(old, starts, with_failed=with_failed):
                 pass
             for start in starts:

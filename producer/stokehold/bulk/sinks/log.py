@@ -49,6 +49,10 @@ class Log:
     def segments(self) -> list[Place]:
         return [child for child in self._folder.children() if child.name.endswith(".segment")]
 
+    def remove_segments(self) -> None:
+        for segment in self.segments():
+            segment.remove()
+
     def pieces(self) -> list[Place]:
         segments = self.segments()  # first, since another runner may be merging them into the file
         return [self._file, *segments] if self._file.exists() else segments

@@ -23,18 +23,14 @@ _PART = re.compile(r"part-(\d+)(?:\.train)?\.parquet")
 _FOOTER = b"stokehold.origin"
 
 
-def stored_footer(folder: Place) -> bytes | None:
-    """The origin that the newest readable part gives."""
-    for part in reversed(_parts(folder)):
-        with suppress(pa.ArrowInvalid, OSError), part.open() as file:
-            return (pq.read_metadata(file).metadata or {}).get(_FOOTER) or None
-    return None
-
-
 class ParquetSink:
-    def __init__(self, folder: Place, state: Place, schema: pa.Schema, origin: Origin) -> None:
-        self.schema, self.origin = schema, origin
-        self._folder, self._state, self._success = folder, state, folder / "_SUCCESS"
+    """Set `schema` and `origin` before it is used. Each part's footer has the origin."""
+
+    schema: pa.Schema
+    origin: Origin
+
+    def __init__(self, folder: Place, state: Place) -> None:
+        self._folder, self.state, self._success = folder, state, folder / "_SUCCESS"
         self._pending: list[pa.Table] = []  # for the next row group
         self._pending_bytes = self._part_bytes = 0
         self._part = ExitStack()  # closing it publishes the open part
@@ -51,6 +47,13 @@ class ParquetSink:
         for part in _parts(self._folder):
             with part.open() as file:
                 return pq.read_schema(file)
+        return None
+
+    def stored_footer(self) -> bytes | None:
+        """That of the newest part that can be read."""
+        for part in reversed(_parts(self._folder)):
+            with suppress(pa.ArrowInvalid, OSError), part.open() as file:
+                return (pq.read_metadata(file).metadata or {}).get(_FOOTER) or None
         return None
 
     def scan(self, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -73,6 +76,9 @@ class ParquetSink:
                 file = pq.ParquetFile(stored, pre_buffer=False)
                 for group in range(file.num_row_groups):  # whose bytes are bounded, unlike a batch's
                     yield conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
+
+    def draft_in(self, folder: Place) -> "ParquetSink":
+        return ParquetSink(folder, folder)
 
     def replace_with(self, folder: Place, names: list[str]) -> None:
         """Make the parts with these names the only ones. A killed runner may have moved some already."""
@@ -149,7 +155,7 @@ class ParquetSink:
         # Vectors do not compress, and a dictionary or statistics of them would cost most of the time.
         plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
         with (
-            part.replacing(self._state, pa.OSFile, self._publish) as file,
+            part.replacing(self.state, pa.OSFile, self._publish) as file,
             pq.ParquetWriter(
                 file,
                 schema.with_metadata({"stokehold.version": str(OUTPUT_VERSION)}),
@@ -160,9 +166,7 @@ class ParquetSink:
             ) as writer,
         ):
             yield writer
-            writer.add_key_value_metadata(
-                {_FOOTER: self.origin.model_dump_json(exclude={"files", "read_by"})}
-            )
+            writer.add_key_value_metadata({_FOOTER: self.origin.footer()})
 
     def _publish(self, draft: Place, part: Place) -> None:
         for model in _parts(self._folder)[:1] if part.is_local else ():

@@ -23,10 +23,6 @@ class SavedAnswers:
         self._folders = {step: folder / xxh3_64_hexdigest(step.encode()) for step in origin.step_names}
         self._logs = {step: Log(folder / "log", folder) for step, folder in self._folders.items()}
 
-    @property
-    def is_full(self) -> bool:
-        return any(log.is_full for log in self._logs.values())
-
     def begin(self) -> None:
         for folder in self._folders.values():
             folder.make_folder()
@@ -37,6 +33,8 @@ class SavedAnswers:
             stream.write_table(table)
         content = data.getvalue()
         self._logs[step].add(_HEADER.pack(len(content), xxh3_64_intdigest(content)) + content)
+        if self._logs[step].is_full:
+            self.commit()
 
     def commit(self) -> None:
         for log in self._logs.values():

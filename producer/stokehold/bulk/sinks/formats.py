@@ -2,10 +2,14 @@
 
 import os
 import posixpath
-from typing import Literal
 
 from stokehold.bulk.places import Place
+from stokehold.bulk.sinks.csv import CsvSink
+from stokehold.bulk.sinks.jsonl import JsonlSink
+from stokehold.bulk.sinks.parquet import ParquetSink
 from stokehold_core.jobs.errors import InvalidRequest
+
+Sink = JsonlSink | ParquetSink
 
 # Whoever gives one of these does not expect a folder of Parquet.
 _OTHER_FORMATS = {
@@ -17,31 +21,29 @@ _OTHER_FORMATS = {
 }
 
 
-def output_format(output: Place) -> Literal["parquet", "jsonl", "csv"]:
+def sink_at(output: Place, *, locked: bool) -> Sink:
     ending = posixpath.splitext(output.name.lower())[1].removeprefix(".")
+    state = Place(output.fs, f"{output.path}.run")
     if ending == "jsonl":
-        return "jsonl"
-    if output.fs.isdir(output.path) and (state_folder(output, is_folder=True) / "checkpoint").exists():
-        return "parquet"  # a folder that a run has begun resumes under any name
-    if ending in _OTHER_FORMATS:
+        return JsonlSink(output, state, locked=locked)
+    assert locked, "only JSONL drops the rows that a stale runner repeats"
+    if (output / "_run/checkpoint").exists():  # it stays inside until the run has ended
+        return ParquetSink(output, output / "_run")
+    # A folder that a run has begun resumes under any name.
+    is_begun = output.fs.isdir(output.path) and ((beside(output) or state) / "checkpoint").exists()
+    if ending in _OTHER_FORMATS and not is_begun:
         choices = "name a file ending in .jsonl or .csv, or a folder for Parquet"
         raise InvalidRequest(f"{output}: a run does not write .{ending} files; {choices}")
-    return "csv" if ending == "csv" else "parquet"
-
-
-def state_folder(output: Place, *, is_folder: bool) -> Place:
-    """Beside the output, since Polars reads no folder that holds anything but the table.
-
-    One that has begun inside a folder of Parquet stays there until its run has ended.
-    """
-    if not is_folder:
-        return Place(output.fs, f"{output.path}.run")
-    inside = output / "_run"
-    return inside if (inside / "checkpoint").exists() else beside(output) or inside
+    if ending == "csv" and not is_begun:
+        return CsvSink(output, state)
+    return ParquetSink(output, beside(output) or output / "_run")
 
 
 def beside(folder: Place) -> Place | None:
-    """None for a whole bucket or disk, and where nothing can be written beside the folder."""
+    """The place for a run's own files, since Polars reads no folder that holds anything but the table.
+
+    None for a whole bucket or disk, and where nothing can be written beside the folder.
+    """
     path = os.path.realpath(folder.path) if folder.is_local else folder.path
     state = Place(folder.fs, f"{path}.run")
     if not folder.is_local:
