@@ -4,13 +4,12 @@ import pyarrow as pa
 import pydantic
 import pytest
 
-from stokehold.bulk.options import RunOptions
-from stokehold.bulk.write.checkpoint import Origin
-from stokehold.bulk.write.migrations import corrections
+from stokehold.bulk.migrations.corrections import corrections
 
 CUT_LATER = '[{"finish_reason":"stop"},{"finish_reason":"length"}]'
 STORED = pa.table(
     {
+        "row": [0, 1, 2, 3],
         "truncated": [False, True, False, False],
         "finish_reason": ["stop", "stop", "stop", "length"],
         "choices": pa.array([None, None, CUT_LATER, CUT_LATER], pa.json_()),
@@ -24,10 +23,9 @@ class Answer(pydantic.BaseModel):
     a: int
 
 
-def wrong_rows(settings, answers_version=1, **options):
-    earlier = Origin(settings={"task": "generate"} | settings, answers_version=answers_version)
-    choices = corrections(earlier, RunOptions(task="generate", **options)).values()
-    return [row for row in ALL if any(choose(STORED)[row] for choose in choices)]
+def wrong_rows(settings, answers_version=1, has_validators=False):
+    faults = corrections(answers_version, {"task": "generate"} | settings, has_validators=has_validators)
+    return sorted({row for rows in faults.values() for row in STORED.filter(rows)["row"].to_pylist()})
 
 
 @pytest.mark.parametrize(
@@ -49,4 +47,4 @@ def test_only_the_corrected_answers_are_wrong(settings, wrong):
 
 
 def test_a_pydantic_models_validators_were_not_applied():
-    assert wrong_rows({"schema": Answer.model_json_schema()}, json_schema=Answer) == ALL
+    assert wrong_rows({"schema": Answer.model_json_schema()}, has_validators=True) == ALL

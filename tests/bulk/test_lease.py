@@ -7,7 +7,7 @@ import pytest
 
 from stokehold import InvalidRequest
 from stokehold.bulk.places import Place
-from stokehold.bulk.write import lock
+from stokehold.bulk.sinks import lock
 from tests.support import PATIENCE, eventually
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from stokehold import InvalidRequest, JobFailed
 from stokehold.bulk.places import Place
-from stokehold.bulk.write import access
+from stokehold.bulk.sinks import access
 from tests.bulk.files import TOO_LONG, column, jsonl, records, texts
 
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}

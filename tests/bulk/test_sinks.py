@@ -3,7 +3,9 @@
 from contextlib import closing
 
 import fsspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest, JobFailed
@@ -173,3 +175,49 @@ def test_a_stale_runners_repeated_rows_count_once(tmp_path):
         successor.write(rows((1, 0), (2, 1), (2, 0)))
     assert finished(output, locked=False).resumed == 4
     assert [(row["row"], row["b_sample"]) for row in records(output)] == whole(2)
+
+
+def test_a_moved_output_of_named_steps_is_matched_with_the_input(tmp_path):
+    def read_by_this_release():
+        new = contents()
+        new.origin.read_by = {"stokehold": "now"}
+        return new
+
+    finished(tmp_path / "old", rows(*whole(1)), new=read_by_this_release())
+    moved = (tmp_path / "old").rename(tmp_path / "out")
+    with pytest.raises(InvalidRequest, match="must be matched with the whole input; add --update"):
+        finished(moved, new=read_by_this_release(), is_limited=True)
+    with opened(moved, read_by_this_release()) as output:
+        assert list(output.missing(answers(1))) == [True] and stored(output) == [(1, False)] * 2
+        with pytest.raises(InvalidRequest, match="the input has changed; add --update"):
+            output.finish(0, is_whole=True, removed=1)
+
+
+def test_more_elements_than_an_arrow_array_holds_are_written_in_parts(tmp_path, monkeypatch):
+    """Arrow and the sink are real. The writer only counts, which spares 4 GB of disk."""
+    parts = []
+
+    class Counting:
+        def __init__(self, *_, **__):
+            parts.append(0)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+        def add_key_value_metadata(self, _):
+            pass
+
+        def write_table(self, table):
+            table.validate()
+            parts[-1] += sum(len(chunk.flatten()) for chunk in table["embedding"].chunks)
+
+    monkeypatch.setattr(pq, "ParquetWriter", Counting)
+    rows, width = 2048, 1024
+    vectors = pa.ListArray.from_arrays(np.arange(rows + 1, dtype="i4") * width, np.zeros(rows * width, "f2"))
+    task = pa.table({"source": ["a"] * rows, "embedding": vectors, "error": pa.nulls(rows, pa.string())})
+    tasks = [task.append_column("row", [np.arange(rows) + number * rows]) for number in range(1025)]
+    finished(tmp_path / "out", *tasks, new=Contents(tasks[0].schema, Origin(settings={"task": "embed"})))
+    assert sum(parts) == 1025 * rows * width > 2**31 > 16 * max(parts)

@@ -12,8 +12,8 @@ import pydantic
 import pytest
 
 from stokehold import InvalidRequest, JobFailed
-from stokehold.bulk.columns.generated import TextColumns
-from stokehold.bulk.columns.pooled import PoolColumns
+from stokehold.bulk.steps.columns.generated import TextColumns
+from stokehold.bulk.steps.columns.pooled import PoolColumns
 from stokehold_core.jobs.results import RowsResult
 from tests.bulk.command import command
 from tests.bulk.files import column, jsonl, records
