@@ -80,7 +80,7 @@ def test_changed_settings_are_refused_unless_the_output_is_overwritten(generate,
 
 @pytest.mark.parametrize("hashed_bytes", [0, 2**26])
 def test_a_changed_input_file_is_refused(generate, tmp_path, monkeypatch, hashed_bytes):
-    monkeypatch.setattr("stokehold.bulk.read.sources._HASHED_BYTES", hashed_bytes)
+    monkeypatch.setattr("stokehold.bulk.sources.file._HASHED_BYTES", hashed_bytes)
     source = jsonl(tmp_path / "a.jsonl", {"text": "a"}, {"text": "b"})
     generate(source, tmp_path / "out", limit=1)
     assert generate(source, tmp_path / "out").resumed == 1

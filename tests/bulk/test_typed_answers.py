@@ -283,7 +283,7 @@ DOUBLING = {
         ({"labels": ["a", "b\n"]}, "printable"),
         ({"labels": "a,b", "logprobs": 0}, "logprobs cannot be combined with labels"),
         ({"labels": "a,b", "n": 2}, "n cannot be combined with labels"),
-        ({"labels": "a,b", "task": "embed"}, "need task generate"),
+        ({"labels": "a,b", "task": "embed"}, "needs task generate"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(answer, tmp_path, options, cause):

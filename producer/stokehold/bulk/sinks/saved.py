@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from stokehold.bulk.cells import batched
 from stokehold.bulk.migrations.outputs import saved_answers
 from stokehold.bulk.places import Place
 from stokehold.bulk.sinks.checkpoint import Origin
@@ -42,6 +43,10 @@ class SavedAnswers:
 
     def read(self, step: str) -> Iterator[pa.Table]:
         yield from saved_answers(self.folder)
+        for tables in batched(self._tables(step), pa.Table.get_total_buffer_size, enough_items=256):
+            yield pa.concat_tables(tables).combine_chunks()
+
+    def _tables(self, step: str) -> Iterator[pa.Table]:
         for piece in self._logs[step].pieces():
             size = piece.fs.size(piece.path)
             with piece.open() as file:
