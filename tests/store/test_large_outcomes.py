@@ -1,11 +1,13 @@
 """A large outcome is written by a plain SET, and finish renames it into place."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from stokehold import JobCancelled
-from stokehold_worker.tasks.lease import Lease
+from stokehold_worker.tasks.lease import Ending, Lease
+from tests.store.bench import success
 from tests.support import PATIENCE, eventually
 
 LARGE = "x" * 2**18
@@ -50,6 +52,13 @@ def test_one_that_redis_loses_between_the_steps_is_sent_again(bench, monkeypatch
     job, worker = running(bench)
     monkeypatch.setattr(Lease, "_stage", lambda *_: True)
     assert worker.finish(job.id, LARGE)
+    assert job.result(PATIENCE).text == LARGE
+
+
+def test_a_bulk_tasks_is_stored_whole_without_being_staged(bench):
+    job, worker = running(bench)
+    outcome = replace(success(job.id, LARGE), rows={"succeeded": 1})
+    assert not worker.lease.finish([Ending(job.id, outcome, False)])
     assert job.result(PATIENCE).text == LARGE
 
 

@@ -133,8 +133,11 @@ class Lease:
         return {text(id) for id in not_ours}
 
     def _stage(self, job_id: str, outcome: Outcome) -> bool:
-        """Write a large success by a plain SET, which costs Redis less than a script's argument does."""
-        if outcome.code or len(outcome.text) < STAGED_BYTES:
+        """Write a large success by a plain SET, which costs Redis less than a script's argument does.
+
+        A bulk task's is left to the script, which alone can keep it off the disk.
+        """
+        if outcome.code or outcome.rows or len(outcome.text) < STAGED_BYTES:
             return False
         try:
             self._redis.set(key("staged", self._id, job_id), outcome.text, ex=_STAGED_SECONDS)

@@ -2,6 +2,7 @@
 
 local STREAM_SECONDS = 600 -- after the end; later readers get the whole text from the result
 local INLINE_BYTES = 32768 -- a larger outcome is fetched by the client that wants it
+local DURABLE_BYTES = 2 ^ 18 -- of a bulk task's outcome
 
 local CELERY_STATES = {SUCCESS = 'succeeded', FAILURE = 'failed', REVOKED = 'cancelled'}
 
@@ -71,8 +72,16 @@ local function has_ended(id, job)
   return state and true or false
 end
 
-local function store_outcome(id, job, state, outcome)
+-- Writing a run's vectors to disk would take most of Redis's time, and keep urgent jobs waiting. So a large
+-- outcome that `is_repeatable` goes to no file and no replica. If it is lost, its run sends the task again.
+local function store_outcome(id, job, state, outcome, is_repeatable)
+  local is_durable = not is_repeatable or #outcome < DURABLE_BYTES or not redis.set_repl -- fakeredis has none
+  if not is_durable then
+    call('UNLINK', outcome_key(id)) -- or a restart would take the note that it had started for its outcome
+    redis.set_repl(redis.REPL_NONE)
+  end
   call('SET', outcome_key(id), outcome, 'EX', job.ttl)
+  if not is_durable then redis.set_repl(redis.REPL_ALL) end
   -- For Celery's `get()`. Even with nobody listening, publishing would copy a large outcome.
   if #outcome <= INLINE_BYTES or call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 then
     call('PUBLISH', outcome_key(id), outcome)

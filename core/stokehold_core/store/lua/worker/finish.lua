@@ -68,7 +68,7 @@ for i = 5, #ARGV, ARGUMENTS_PER_JOB do
         if text == '' then
           store_staged(id, job, state, key('staged', lease, id))
         else
-          store_outcome(id, job, state, text)
+          store_outcome(id, job, state, text, ARGV[i + 9] ~= '')
         end
         charge(job, 'prompt', tonumber(ARGV[i + 4]))
         charge(job, 'completion', tonumber(ARGV[i + 5]))
