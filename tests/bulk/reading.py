@@ -2,8 +2,9 @@
 
 from types import SimpleNamespace
 
-from stokehold.bulk.batch import with_columns
-from stokehold.bulk.build import Pipeline, parse_options, sink_for, through
+from stokehold.bulk.batch import through, with_columns
+from stokehold.bulk.builder import Pipeline, sink_for
+from stokehold.bulk.builder.inputs import parse_options
 from stokehold.bulk.sending.rows import Rows, gathered
 from stokehold.bulk.served import Served
 from stokehold.bulk.steps.select import Checksums
@@ -18,7 +19,7 @@ class Input:
         served = {"": Served(MODEL, step.task, bool(step.chat), budget)}
         self._pipeline = Pipeline(data, sink_for("/nowhere/out", options), options, served, {"m": MODEL})
         *self._steps, self._model = (s for s in self._pipeline.steps if not isinstance(s, Checksums))
-        self.left_out = self._pipeline.source.left_out
+        self.left_out = self._pipeline.input.source.left_out
 
     @property
     def total(self):
@@ -26,11 +27,12 @@ class Input:
 
     @property
     def notes(self):
-        return [note for part in (*self._steps, self._pipeline.source) for note in part.notes()]
+        return [note for part in (*self._steps, self._pipeline.input.source) for note in part.notes()]
 
     def left_to_do(self):
         """As they would be sent, and with the rows that would not be, which have an `error`."""
-        return gathered(map(self._prepared, through(self._steps, self._pipeline.read())), 512)
+        batches = self._pipeline.input.read(self._pipeline.asking.reads)
+        return gathered(map(self._prepared, through(self._steps, batches)), 512)
 
     def _prepared(self, batch):
         rows = self._model.questions[0].prepare(batch)

@@ -1,7 +1,7 @@
 """The rows that go from a source through the steps to a sink, and what a step is."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -51,6 +51,12 @@ class Step:
     def notes(self) -> list[str]:
         """What the user should know of the rows so far."""
         return []
+
+
+def through(steps: Iterable[Step], batches: Iterator[Batch]) -> Iterator[Batch]:
+    for step in steps:
+        batches = step.apply(batches)
+    return batches
 
 
 def column_of(step: str, name: str) -> str:

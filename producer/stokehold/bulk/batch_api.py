@@ -77,7 +77,7 @@ async def run_batch(
     """The batch's own lease keeps other runners out. `stop` makes the rows so far the output."""
     sink = await asyncio.to_thread(lambda: Output(Place.at(output), Mode(locked=False)))
     if not stop.is_set():
-        running = asyncio.create_task(Run(session, sink, options, notify, is_batch=True).to_the_end(input))
+        running = asyncio.create_task(Run(session, sink, options, notify).to_the_end(input, is_batch=True))
         await until_either_ends(running, asyncio.create_task(stop.wait()))
         if not running.cancelled():
             return running.result()

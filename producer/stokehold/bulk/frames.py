@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import warnings
+from math import prod
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stokehold.bulk.batch import IDENTITY
-from stokehold.bulk.build import Pipeline, columns_read
+from stokehold.bulk.builder import Pipeline
+from stokehold.bulk.builder.inputs import columns_read
 from stokehold.bulk.cells import find, spellings_of
 from stokehold.bulk.column_types import JSON, MISFIT, free_name
 from stokehold.bulk.launch import Launch
@@ -54,6 +56,7 @@ async def map_table(
     finally:
         bar.close()
     _warn_of(summary)
+    assert launch.run.pipeline
     kept = spellings_of(options.keep, frame.columns)
     return await asyncio.to_thread(_with_answers, frame, kept, sink.table(), launch.run.pipeline)
 
@@ -71,20 +74,21 @@ def _warn_of(summary: RunSummary) -> None:
 
 
 def _with_answers(frame: "_ArrowFrame", chosen: list[str], answers: pa.Table, pipeline: Pipeline) -> Any:
+    copies = prod(pipeline.asking.samples.values())
     kept, rows = chosen or frame.columns, answers["row"].to_numpy() - 1
-    dropped = [*(field.name for field in IDENTITY), *(step.hash for step in pipeline.answers)]
-    for text in pipeline.text_columns.values():  # a chunk's text comes back in place of the whole text
+    dropped = [*(field.name for field in IDENTITY), *(step.hash for step in pipeline.asking.answers)]
+    for text in pipeline.input.text_columns.values():  # a chunk's text comes back in place of the whole text
         dropped += [] if find(text, kept) else [pipeline.keep.adds[-1].name]
         kept = chosen = [name for name in kept if name != find(text, frame.columns)]
         # Each input row begins with chunk 0, or with a null if it could not be cut.
-        begins = answers["chunk"].fill_null(0).to_numpy()[:: pipeline.copies] == 0
+        begins = answers["chunk"].fill_null(0).to_numpy()[::copies] == 0
         rows = (np.cumsum(begins) - 1)[rows]
-    if pipeline.text_columns or pipeline.copies > 1:
+    if pipeline.input.text_columns or copies > 1:
         frame = frame.take(rows)
     answers = answers.drop_columns(dropped)
     taken = [*answers.column_names, *frame.columns]
     titles = {name: free_name(name, "input_", taken) for name in kept if name in answers.column_names}
-    return frame.beside(answers, chosen if chosen or pipeline.text_columns else None, titles)
+    return frame.beside(answers, chosen if chosen or pipeline.input.text_columns else None, titles)
 
 
 class _ArrowFrame:

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stokehold.bulk.build import Sink, parse_options, sink_for
+from stokehold.bulk.builder import sink_for
+from stokehold.bulk.builder.inputs import Sink, parse_options
 from stokehold.bulk.interrupts import until_either_ends
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.preflight import check_run
@@ -146,7 +147,7 @@ class Launch:
         """The options, with each step's model under the stack's own name for it."""
         steps = self._options.model_steps.items()
         renamed = {name: step.model_copy(update={"model": names[step.model]}) for name, step in steps}
-        return self._options.model_copy(update={"steps": self._options.steps | renamed})
+        return self._options.model_copy(update={"steps": {**self._options.steps, **renamed}})
 
 
 def _chosen(fleet: Fleet, name: str | None) -> dict[str, Any]:

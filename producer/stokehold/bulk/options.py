@@ -143,7 +143,7 @@ class ModelOptions(Strict):
 class RunOptions(Strict):
     """docs/bulk.md describes each. A plain run has one step, with no name."""
 
-    steps: dict[str, ModelOptions | FunctionOptions] = Field(default_factory=lambda: {"": ModelOptions()})
+    steps: Mapping[str, ModelOptions | FunctionOptions] = Field(default_factory=lambda: {"": ModelOptions()})
 
     keep: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     format: Format | None = None
@@ -184,6 +184,11 @@ class RunOptions(Strict):
     def model_steps(self) -> dict[str, ModelOptions]:
         return {name: step for name, step in self.steps.items() if isinstance(step, ModelOptions)}
 
+    @property
+    def copies(self) -> int:
+        """The output's rows for each of the input's."""
+        return prod(step.samples or 1 for step in self.model_steps.values())
+
     @field_validator("delimiter")
     @classmethod
     def _one_character(cls, given: str) -> str:
@@ -213,7 +218,7 @@ class RunOptions(Strict):
             raise ValueError("documents, audio and images exclude each other, and the options for tables")
         if self.chunk_overlap and self.chunk_overlap * 2 > (self.chunk_tokens or 0):
             raise ValueError("chunk_overlap needs chunk_tokens, and may be half of it at most")
-        if prod(step.samples or 1 for step in self.model_steps.values()) > _MAX_SAMPLES:
+        if self.copies > _MAX_SAMPLES:
             raise ValueError(f"the steps' samples may make {_MAX_SAMPLES:,} rows of one at most")
         return self
 

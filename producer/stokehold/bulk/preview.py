@@ -1,26 +1,28 @@
 """What a sample of a run says of the whole."""
 
+import json
 import math
+import time
 
-import orjson
-import pyarrow as pa
-
+from stokehold.bulk.builder import Pipeline
 from stokehold.bulk.column_types import JSON
+from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.summary import Preview, RunSummary
 
 
-def preview_of(sample: pa.Table, summary: RunSummary, rows: int, seconds: float, slots: int) -> Preview:
-    """`rows` are the whole output's. A sample that left slots free says only that they may add no time."""
-    shown = sample.select([name for name in sample.column_names if not name.endswith("_hash")])
-    json_columns = {field.name for field in shown.schema if field.type == JSON}
-    scale = rows / max(1, len(sample))
+def preview_of(pipeline: Pipeline, sink: TableSink, summary: RunSummary, rows: int) -> Preview:
+    """`rows` are the whole output's. Rows in the slots that the sample left free may add no time at all."""
+    table = sink.table().drop_columns([answers.hash for answers in pipeline.asking.answers])
+    sample, scale = table.to_pylist(), rows / max(1, len(table))
+    for name in (field.name for field in table.schema if field.type == JSON):
+        for row in sample:
+            row[name] = row[name] and json.loads(row[name])
+    seconds = time.monotonic() - (pipeline.asking.senders[0].began or time.monotonic())
+    slots = max(1, min(served.slots for served in pipeline.served.values()))
     return Preview(
-        sample=[
-            {name: orjson.loads(v) if name in json_columns and v else v for name, v in row.items()}
-            for row in shown.to_pylist()
-        ],
+        sample=sample,
         rows=rows,
         prompt_tokens=round(summary.prompt_tokens * scale),
         completion_tokens=round(summary.completion_tokens * scale),
-        seconds=(seconds * min(scale, math.ceil(rows / max(1, slots))), seconds * scale),
+        seconds=(seconds * min(scale, math.ceil(rows / slots)), seconds * scale),
     )

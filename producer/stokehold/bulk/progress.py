@@ -5,14 +5,16 @@ import hashlib
 import math
 import os
 import re
-import sys
 import time
 from collections import Counter
 from contextlib import suppress
 
-from stokehold.bulk.build import Pipeline
+from stokehold.bulk.builder import Pipeline
+from stokehold.bulk.options import RunOptions
+from stokehold.bulk.preview import preview_of
 from stokehold.bulk.sending.dispatch import Dispatcher
-from stokehold.bulk.steps.select import RandomRows, Unfinished
+from stokehold.bulk.sinks.table import TableSink
+from stokehold.bulk.steps.select import Unfinished
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.session import Session
 from stokehold_core.jobs.errors import JobCancelled, StokeholdError, Unavailable
@@ -27,21 +29,19 @@ _QUOTED_ANSWER = re.compile(r"(the answer [^:]*):.*", re.DOTALL)  # which the fl
 
 
 class Progress:
-    def __init__(
-        self, session: Session, dispatcher: Dispatcher, tenant: str | None, *, is_batch: bool
-    ) -> None:
-        self._session, self._dispatcher, self._tenant, self._is_batch = session, dispatcher, tenant, is_batch
+    def __init__(self, session: Session, dispatcher: Dispatcher, options: RunOptions) -> None:
+        self._session, self._dispatcher, self._options = session, dispatcher, options
         self._started, self._started_at = time.monotonic(), time.time()
         self.first_error: str | None = None
         self.is_stopping = self._is_cancelled = False
         self._waiting: str | None = None
         self._reporting: asyncio.Task[None] | None = None
 
-    def begin(self, pipeline: Pipeline) -> None:
-        """Its sink is open."""
-        self._pipeline, self._sink, self._senders = pipeline, pipeline.sink, pipeline.senders
-        self._id = hashlib.sha256(os.fsencode(self._sink.id)).hexdigest()[:16]
-        self._dispatcher.mark_tasks(BATCH_RUN if self._is_batch else self._id)
+    def begin(self, pipeline: Pipeline, *, is_batch: bool) -> None:
+        """Its sink is open. A batch of the Batch API has its own list on the fleet page."""
+        self._pipeline, self._sink, self._senders = pipeline, pipeline.sink, pipeline.asking.senders
+        self._id, self._is_batch = hashlib.sha256(os.fsencode(self._sink.id)).hexdigest()[:16], is_batch
+        self._dispatcher.mark_tasks(BATCH_RUN if is_batch else self._id)
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     @property
@@ -49,37 +49,45 @@ class Progress:
         """The rows read so far that the output had already."""
         return sum(step.skipped for step in self._pipeline.steps if isinstance(step, Unfinished))
 
+    def _output_rows(self, input_rows: int) -> int:
+        return min(input_rows, self._options.preview or input_rows) * self._options.copies
+
     def summary(self) -> RunSummary:
-        pipeline, tally = self._pipeline, self._sink.tally
-        most = next((step.count for step in pipeline.steps if isinstance(step, RandomRows)), sys.maxsize)
-        total, waits = pipeline.total, [sender.waiting for sender in self._senders]
+        pipeline, tally, total = self._pipeline, self._sink.tally, self._pipeline.total
+        waits = [*(sender.waiting for sender in self._senders), self._dispatcher.obstacle, self._waiting]
         return RunSummary(
-            rows=min(most, pipeline.limit.rows) * pipeline.copies - self.skipped + self._sink.resumed,
+            rows=self._output_rows(pipeline.limit.rows) - self.skipped + self._sink.resumed,
             ok=tally.ok,
             failed=tally.failed,
             truncated=tally.truncated,
-            resumed=self._sink.resumed + min((answers.carried for answers in pipeline.answers), default=0),
+            resumed=self._sink.resumed + min((each.carried for each in pipeline.asking.answers), default=0),
             seconds=time.monotonic() - self._started,
             first_error=self.first_error,
-            total=total and min(most, total) * pipeline.copies,
-            waiting=next(filter(None, [*waits, self._dispatcher.obstacle, self._waiting]), None),
+            total=total and self._output_rows(total),
+            waiting=next(filter(None, waits), None),
             **{name: sum(sender.tokens[name] for sender in self._senders) for name in _TOKENS},
         )
 
     def final_summary(self) -> RunSummary:
-        pipeline = self._pipeline
-        notes = [
-            note for step in (pipeline.source, *pipeline.steps) for note in step.notes()
-        ] + self._sink.notes
+        pipeline, sink, summary = self._pipeline, self._sink, self.summary()
+        source = pipeline.input.source
         ending = {
             "complete": not pipeline.limit.left_rows,
-            "cut": self._sink.tally.cut,
-            "removed": pipeline.answers[0].removed if self._sink.is_update else 0,
-            "left_out": pipeline.source.left_out,
-            "notes": notes,
+            "cut": sink.tally.cut,
+            "removed": pipeline.asking.answers[0].removed if sink.is_update else 0,
+            "left_out": source.left_out,
+            "notes": [
+                *source.notes(),
+                *(note for step in pipeline.steps for note in step.notes()),
+                *sink.notes,
+            ],
             "waiting": None,
         }
-        return self.summary().model_copy(update=ending)
+        if self._options.preview and isinstance(sink, TableSink):
+            ending["preview"] = preview_of(
+                pipeline, sink, summary, pipeline.limit.rows * self._options.copies
+            )
+        return summary.model_copy(update=ending)
 
     async def keep_notifying(self, on_progress: OnProgress) -> None:
         while on_progress:
@@ -132,11 +140,12 @@ class Progress:
         # Unread batch lines are taken to name models in the same shares as those sent so far.
         for sent in (sender.rows_sent for sender in self._senders):
             rows_left.update({model: math.ceil(left * rows / sent.total()) for model, rows in sent.items()})
+        models = {served.model.name for served in self._pipeline.served.values() if served.model}
         return RunProgress(
             id=self._id,
             name=self._sink.name,
-            model=", ".join(self._pipeline.models or sorted(rows_left)),
-            tenant=self._tenant or DEFAULT_TENANT,
+            model=", ".join(sorted(models or rows_left)),
+            tenant=self._options.tenant or DEFAULT_TENANT,
             state=state,
             started_at=self._started_at,
             total=summary.total,

@@ -37,7 +37,7 @@ class RowFile:
 
     def sizes(self, positions: Positions) -> NDArray[np.int64]:
         bits = np.frombuffer(self._size_bits, np.uint8)[np.maximum(positions + 1, 0)]
-        return np.left_shift(1, bits, dtype=np.int64)
+        return np.asarray(np.left_shift(1, bits, dtype=np.int64))
 
     def look_up(self, positions: Positions) -> Iterator[pa.Table]:
         """In tables of a bounded size."""

@@ -1,6 +1,6 @@
 """Cuts rows into tasks. Neighbours that share a prefix go into the same one, and so to the same engine."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -16,7 +16,7 @@ _POOLING_TASK_BYTES = 2**20
 TaskSize = Callable[[Target], tuple[int, int]]
 
 
-def cut_into_tasks(pieces: Iterable[Rows], task_size: TaskSize) -> Iterator[Rows]:
+def cut_into_tasks(pieces: Iterable[Rows], task_size: TaskSize) -> Generator[Rows, None, None]:
     unsent: dict[Target | None, Rows] = {}  # the last rows of a piece, whose group may go on in the next
     for rows in pieces:
         if rows.target in unsent:

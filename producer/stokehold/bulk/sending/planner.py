@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stokehold.bulk.sending.prefixes import Repeats
-from stokehold.bulk.sending.rows import Rows, Work
+from stokehold.bulk.sending.rows import Rows, Work, gathered
 from stokehold.bulk.sending.sender import Sender
 from stokehold.bulk.sending.sorting import DiskSort, sort_in_memory
 from stokehold_core.jobs.errors import StokeholdError
@@ -25,23 +25,28 @@ ReadAgain = Callable[[], Iterable[Rows]]
 class Planner:
     """Sends rows in the input's order until sorting them proves worth it, and then sorts the rest.
 
-    `window` limits how many rows are sorted together. With `read_again` there is no limit, and a second
-    thread looks through the input while the first rows run.
+    It takes them `gather` at a time. `window` limits how many are sorted together; 0 sorts none. With
+    `read_again` there is no limit, and a second thread looks through the input while the first rows run.
     """
 
     def __init__(
         self,
         sender: Sender,
         scratch: Callable[[], TemporaryDirectory[str]],
+        gather: int,
         window: int,
         read_again: ReadAgain | None,
     ) -> None:
         self._sender, self._scratch, self._read_again = sender, scratch, read_again
         self._window = None if read_again else window
-        self._repeats = Repeats()
+        self._gather, self._repeats = gather, Repeats()
         self._looking: Future[None] | None = None
 
     def order(self, pieces: Iterator[Rows], work: Work) -> Iterator[Rows]:
+        pieces = gathered(pieces, self._gather)
+        if self._window == 0:
+            yield from pieces
+            return
         unsent = yield from self._as_they_come(pieces)
         for window in _windows(chain(unsent, pieces), self._window):
             yield from self._sorted(window, work)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
@@ -30,14 +30,15 @@ class Sender:
         self.waiting: str | None = None  # why the step gives it no rows for now
         self.began: float | None = None  # when it sent its first row
         self.is_stopped = False
+        self.order: Callable[[Iterator[Rows], Work], Iterator[Rows]] = lambda pieces, _: pieces
         self._breaker = breaker
-        self._pieces: Generator[Rows, None, None] = (rows for rows in ())
+        self._tasks = cut_into_tasks((), self.window.task_size)
         self._pulling = ThreadPoolExecutor(1, "stokehold-pull")
         self._reading = ThreadPoolExecutor(1, "stokehold-results")
         self._ended: SimpleQueue[tuple[Share, pa.Table] | None] = SimpleQueue()
 
-    def answers(self, pieces: Generator[Rows, None, None], work: Work) -> Iterator[pa.Table]:
-        self._pieces, self._work = pieces, work
+    def answers(self, pieces: Iterator[Rows], work: Work) -> Iterator[pa.Table]:
+        self._tasks, self._work = cut_into_tasks(self.order(pieces, work), self.window.task_size), work
         return self._ended_tables()
 
     def check_running(self) -> None:
@@ -58,9 +59,8 @@ class Sender:
 
     async def serve(self, dispatcher: Dispatcher) -> None:
         self._loop, self._dispatcher = asyncio.get_running_loop(), dispatcher
-        tasks = cut_into_tasks(self._pieces, self.window.task_size)
         async with asyncio.TaskGroup() as in_flight:
-            while rows := await self._loop.run_in_executor(self._pulling, next, tasks, None):
+            while rows := await self._loop.run_in_executor(self._pulling, next, self._tasks, None):
                 share = await self.window.enter(rows)
                 if rows.target:
                     self.began = self.began or time.monotonic()
@@ -108,7 +108,7 @@ class Sender:
 
     def close(self) -> None:
         self.is_stopped = True
-        self._pulling.submit(self._pieces.close)  # which removes the files of a sort
+        self._pulling.submit(self._tasks.close)  # which removes the files of a sort
         self._reading.submit(self._ended.put, None)
         for thread in (self._pulling, self._reading):
             thread.shutdown(wait=False)

@@ -57,4 +57,4 @@ class TableSink:
     def _nothing(self, *_: object, **__: object) -> None:
         """What only a stored output has to do."""
 
-    check = check_batch = check_revision = save = tick = finish = close = _nothing
+    check = check_batch = check_revision = save = tick = close = _nothing

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from stokehold.bulk.batch import IDENTITY, column_of, hash_column, with_columns
-from stokehold.bulk.row_file import Positions, RowFile
+from stokehold.bulk.row_file import Positions, RowFile, bounded_spans
 from stokehold.bulk.steps.reuse import OLD, OUTDATED, SAVED, TO_RUN, HashSet, Index, Keys, Mask
 from stokehold_core.jobs.errors import StokeholdError
 
@@ -103,10 +103,12 @@ class StepAnswers:
             keys = np.where(pc.is_in(table["source"], self._unhashed), self._places(table), keys)
         return keys << np.uint64(2)
 
-    def begun(self, hashes: pa.Array, errors: Mapping[int, str]) -> pa.Table:
-        """The columns that `find` and `take` need."""
-        texts = list(map(errors.get, range(len(hashes)))) if errors else pa.nulls(len(hashes), pa.string())
-        return pa.table({self.hash: hashes, self.error: pa.array(texts, pa.string())})
+    def begun(self, contents: Iterable[bytes], is_wanted: Mask, errors: Mapping[int, str]) -> pa.Table:
+        """The hash of what each row sends, if it is to, and why a row cannot."""
+        texts = list(map(errors.get, range(len(is_wanted)))) if errors else pa.nulls(len(is_wanted))
+        return pa.table(
+            {self.hash: hashes_of(contents, ~is_wanted), self.error: pa.array(texts, pa.string())}
+        )
 
     def find(self, table: pa.Table, are_deterministic: Callable[[], Mask], *, may_wait: bool) -> Positions:
         """Where each row's answer is. `table` has the hashes, which are null for rows that want none."""
@@ -154,10 +156,12 @@ class StepAnswers:
             new = pa.concat_tables([table.select(self.schema.names).cast(self.schema), new]).take(order)
         return with_columns(table, new)
 
-    def with_error(self, table: pa.Table) -> pa.Table:
+    def finished(self, table: pa.Table) -> pa.Table:
         """A row's `error` is that of the first step that failed it."""
-        if not self.step or table[self.error].null_count == len(table):
+        if table[self.error].null_count == len(table):
             return table
+        if not self.step:  # a plain run's column has no nulls
+            return with_columns(table, pa.table({"truncated": table["truncated"].fill_null(False)}))
         own = pc.binary_join_element_wise(self.step, table[self.error], ": ")
         return with_columns(table, pa.table({"error": pc.coalesce(table["error"], own)}))
 
@@ -192,10 +196,22 @@ class StepAnswers:
         return [f"{said}, and {self.shared:,} share the answer of an equal row" if self.shared else said]
 
 
-def hashes_of(contents: Iterable[bytes], is_wanted: Mask | None = None) -> pa.Array:
+def with_stored_answers(
+    table: pa.Table, steps: list[StepAnswers], found: list[Positions]
+) -> Iterator[tuple[slice, pa.Table, list[Mask]]]:
+    """In parts of a bounded size, each with its place in the table, and the rows that each step must run."""
+    for span in bounded_spans(np.sum(list(map(StepAnswers.sizes, steps, found)), axis=0)):
+        part, must_run = table[span], []
+        for answers, positions in zip(steps, found, strict=True):
+            columns, mask = answers.take(part, positions[span])
+            part = with_columns(part, columns)
+            must_run.append(mask)
+        yield span, part, must_run
+
+
+def hashes_of(contents: Iterable[bytes], is_null: Mask | None = None) -> pa.Array:
     """Outputs store these, so a change to them or to the contents would make every update run every row."""
-    mask = None if is_wanted is None else ~is_wanted
-    return pa.array(list(map(xxh3_128_hexdigest, contents)), pa.string(), mask=mask)
+    return pa.array(list(map(xxh3_128_hexdigest, contents)), pa.string(), mask=is_null)
 
 
 def _digests(hashes: pa.ChunkedArray) -> NDArray[np.bytes_]:

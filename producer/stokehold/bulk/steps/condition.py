@@ -31,7 +31,7 @@ class Condition:
         is_sound = np.asarray(table["error"].is_null())
         if self._sql is None:
             return is_sound, {}
-        is_chosen, errors = np.zeros(len(table), bool), {}
+        is_chosen, errors = np.zeros(len(table), bool), dict[int, str]()
         groups = [np.flatnonzero(is_sound)]
         while groups:
             try:

@@ -8,19 +8,22 @@ import pyarrow as pa
 
 from stokehold.bulk.batch import Batch, CircuitBreaker, Step, errors_in, with_columns
 from stokehold.bulk.column_types import exact_json
-from stokehold.bulk.row_file import bounded_spans
-from stokehold.bulk.steps.answers import StepAnswers, hashes_of
+from stokehold.bulk.steps.answers import StepAnswers, with_stored_answers
 from stokehold.bulk.steps.condition import Condition
 from stokehold_core.jobs.errors import InvalidRequest
 
 
 def columns_added_by(
-    name: str, function: Callable[[pa.Table], Any], reads: pa.Schema, declared: Mapping[str, Any] | None
+    name: str,
+    function: Callable[[pa.Table], Any],
+    reads: Mapping[str, pa.Field],
+    declared: Mapping[str, Any] | None,
 ) -> pa.Schema:
     """An output's types are fixed before its first row. An empty table often shows them."""
     advice = 'say what it adds, as in adds={"words": "int64"}'
+    empty = pa.table({column: pa.nulls(0, field.type) for column, field in reads.items()})
     try:
-        added = pa.schema(declared) if declared else _as_table(name, function(reads.empty_table())).schema
+        added = pa.schema(declared) if declared else _as_table(name, function(empty)).schema
     except Exception as error:
         raise InvalidRequest(f"its columns are not known ({_described(error)}): {advice}") from error
     if not added or any("null" in str(type).replace("not null", "") for type in added.types):
@@ -49,19 +52,15 @@ class Function(Step):
 
     def _applied(self, table: pa.Table) -> Iterator[pa.Table]:
         answers, (is_chosen, errors) = self._answers, self._condition.apply(table)
-        hashes = hashes_of(map(exact_json, self._given(table).to_pylist()), is_chosen)
-        table = with_columns(table, answers.begun(hashes, errors))
+        contents = map(exact_json, self._given(table).to_pylist())
+        table = with_columns(table, answers.begun(contents, is_chosen, errors))
         found = answers.find(table, lambda: np.zeros(len(table), bool), may_wait=False)
-        for span in bounded_spans(answers.sizes(found)):
-            known, must_run = answers.take(table[span], found[span])
-            part = with_columns(table[span], known)
-            if must_run.any():
-                new = self._call(self._given(part.filter(must_run)))
-                part = answers.fill(
-                    part, np.flatnonzero(must_run).tolist(), {n: new[n] for n in new.column_names}
-                )
-                self._breaker.check(errors_in(answers.with_error(part).filter(must_run)), len(new))
-            yield answers.with_error(part)
+        for _, part, [must_run] in with_stored_answers(table, [answers], [found]):
+            if rows := np.flatnonzero(must_run).tolist():
+                new = self._call(self._given(part.take(rows)))
+                filled = answers.finished(answers.fill(part, rows, {n: new[n] for n in new.column_names}))
+                self._breaker.check(errors_in(filled.take(rows)), len(rows))
+            yield filled if rows else answers.finished(part)
 
     def _given(self, table: pa.Table) -> pa.Table:
         return pa.table({name: table[field.name] for name, field in self._reads.items()})

@@ -33,17 +33,17 @@ class Limit(Step):
     """Counts the rows. Unless the input `lasts`, looking for a row past the limit could take for ever."""
 
     def __init__(self, limit: int | None, *, lasts: bool) -> None:
-        self.limit, self._lasts = limit, lasts
+        self._limit, self._lasts = limit, lasts
         self.rows = 0
         self.has_ended = self.left_rows = False
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            count = len(batch) if self.limit is None else min(len(batch), self.limit - self.rows)
+            count = len(batch) if self._limit is None else min(len(batch), self._limit - self.rows)
             self.rows += count
             if count:
                 yield batch if count == len(batch) else batch.take(range(count))
-            if count < len(batch) or (self.rows == self.limit and not self._lasts):
+            if count < len(batch) or (self.rows == self._limit and not self._lasts):
                 self.left_rows = True
                 break
         self.has_ended = True
@@ -68,7 +68,7 @@ class Samples(Step):
     """Repeats each row, and numbers its copies."""
 
     def __init__(self, column: str, count: int) -> None:
-        self.adds, self._count = [pa.field(column, pa.int64())], count
+        self._column, self._count = column, count
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
@@ -78,24 +78,24 @@ class Samples(Step):
             )  # so that a batch of long rows does not swell
             for start in range(0, total, size):
                 rows, numbers = np.divmod(np.arange(start, min(start + size, total)), self._count)
-                yield Batch(batch.table.take(rows).append_column(self.adds[0], [numbers]))
+                yield Batch(batch.table.take(rows).append_column(self._column, [numbers]))
 
 
 class RandomRows(Step):
     """So many rows of the whole input, in its order."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
+        self._count = count
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         chosen: list[tuple[float, int, Batch]] = []  # a heap of the highest draws
         random, seen = np.random.default_rng(), 0
         for batch in batches:
             draws = random.random(len(batch))
-            for index in np.argsort(-draws)[: self.count].tolist():
-                if len(chosen) == self.count and draws[index] < chosen[0][0]:
+            for index in np.argsort(-draws)[: self._count].tolist():
+                if len(chosen) == self._count and draws[index] < chosen[0][0]:
                     break
-                push = heapq.heappush if len(chosen) < self.count else heapq.heappushpop
+                push = heapq.heappush if len(chosen) < self._count else heapq.heappushpop
                 push(chosen, (draws[index], seen + index, batch.take([index])))
             seen += len(batch)
         for _, _, row in sorted(chosen, key=lambda entry: entry[1]):

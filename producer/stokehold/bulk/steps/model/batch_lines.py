@@ -29,10 +29,6 @@ _URLS = {route: url for url, route in ROUTES.items()}
 _NO_STREAMS = "stream must be false: batch lines get whole answers"
 
 
-def holds_batch_lines(columns: list[str], schema: pa.Schema | None) -> bool:
-    return schema is None and "body" in columns and "custom_id" in columns
-
-
 class BadLine(InvalidRequest):
     """A fault in a line's envelope, for which the Batch API refuses the file. A bad body fails alone."""
 
@@ -86,9 +82,7 @@ def repeated_ids(read: Callable[[], Iterator[Cells]]) -> Iterator[tuple[int | st
 class BatchLines(Step):
     """`models` are the fleet's, by name and alias. The run's own model, if it has one, serves every line."""
 
-    schema = pa.schema(
-        [*IDENTITY, ("id", "string"), ("custom_id", "string"), ("response", JSON), ("error", JSON)]
-    )
+    adds = pa.schema({"id": pa.string(), "custom_id": pa.string(), "response": JSON, "error": JSON})
 
     def __init__(
         self,
@@ -98,26 +92,20 @@ class BatchLines(Step):
         check_revision: Callable[..., None],
     ) -> None:
         self._models, self._model, self.sender, self._check_revision = models, model, sender, check_revision
-        self.arrange: Callable[[Iterator[Rows]], Iterator[Rows]] = iter
 
     def check(self, source: str, read: Callable[[], Iterator[Cells]]) -> None:
         """Refuse a repeated custom_id, and a file that names no model of the fleet."""
         bodies = (body for cells in read() for body in cells.values("body") if isinstance(body, dict))
-        names = set()
-        for body in () if self._model else bodies:
-            if (name := str(body.get("model"))) in self._models:
-                break
-            names.add(name)
-        else:
-            if names:
-                advice = "give one of them this alias, or name a model for the run"
-                raise UnknownModel(f"{source}: {_unknown_model(min(names), self._models)}; {advice}")
+        names = (str(body.get("model")) for body in bodies)
+        first = None if self._model else next(names, None)
+        if first is not None and self._models.keys().isdisjoint(chain([first], names)):
+            advice = "give one of them this alias, or name a model for the run"
+            raise UnknownModel(f"{source}: {_unknown_model(first, self._models)}; {advice}")
         for _, fault in repeated_ids(read):
             raise InvalidRequest(f"{source}: {fault}")
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        pieces = self.arrange(chain.from_iterable(map(self.prompts, batches)))
-        return map(Batch, self.sender.answers((rows for rows in pieces), self))
+        return map(Batch, self.sender.answers(chain.from_iterable(map(self.prompts, batches)), self))
 
     def prompts(self, batch: Batch) -> Iterator[Rows]:
         cells = batch.cells
@@ -203,9 +191,8 @@ class BatchLines(Step):
             responses.append({"status_code": status, "request_id": id, "body": body})
             errors.append(error)
         source, row, custom_id = rows.table.columns
-        return pa.table(
-            [source, row, ids, custom_id, json_array(responses), json_array(errors)], schema=self.schema
-        )
+        columns = [source, row, ids, custom_id, json_array(responses), json_array(errors)]
+        return pa.table(columns, schema=pa.schema([*IDENTITY, *self.adds]))
 
 
 def _embedded(result: RowsResult, span: range) -> Failure | dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where each row's input comes from: a column, a pair of them, or a template."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
@@ -22,6 +23,8 @@ _USUAL = {
 }
 _BESIDE_AN_IMAGE = ("prompt", "text_input", "text", "input")
 QUERIES, DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "text_2")
+_DOCUMENT_CHARACTERS = 100  # a shorter one costs little
+_MANY = 0.1  # of the documents, so that a few duplicates raise no alarm
 _POOLING_BODY = {"data", "model", "priority", "stream"}
 _NAME_IN_BRACES = re.compile(r"(?!(?<=\{)\{[^{}]+\}\})\{([^{}]+)\}")  # {name}, but not {{name}}
 
@@ -86,11 +89,12 @@ class Prompts:
             )
         return name
 
-    def frames_of_questions(self, cells: Cells, column: str) -> list[list[list[str]]]:
-        each = (question.frames(cells, column) for question in self.questions or [self])
+    def frames(self, cells: Cells, column: str) -> list[list[list[str]]]:
+        """For each row, the frame of each of its questions."""
+        each = (question._frames(cells, column) for question in self.questions or [self])
         return list(map(list, zip(*each, strict=True)))
 
-    def frames(self, cells: Cells, column: str) -> list[list[str]]:
+    def _frames(self, cells: Cells, column: str) -> list[list[str]]:
         """For each row, the filled template's text before, between and after the places of this column."""
         cells = replace(cells, unreadable={})  # a bad value fails only the prompts that are built from it
         frames, columns = [[""] for _ in range(len(cells))], cells.columns if self.system_names else []
@@ -105,6 +109,18 @@ class Prompts:
                 if is_place:
                     frame.append("")
         return frames
+
+    def misplaced_document(self, cells: Cells) -> str | None:
+        """The templates' longest column, if it recurs after different texts, and so is computed again."""
+        if len(self.named) < 2:
+            return None
+        cells = replace(cells, unreadable={})
+        document = max(self.named, key=lambda name: len(str(cells.values(name))))
+        leads = defaultdict[str, set[str]](set)
+        for text, frames in zip(cells.values(document), self.frames(cells, document), strict=True):
+            if isinstance(text, str) and len(text) >= _DOCUMENT_CHARACTERS:
+                leads[text] |= {lead for lead, *rest in frames if rest}
+        return document if sum(len(own) > 1 for own in leads.values()) > _MANY * len(leads) else None
 
     def of(self, cells: Cells, columns: list[str]) -> list[Any]:
         """`columns` are the source's. A row with nothing to send is marked as unreadable."""
@@ -183,6 +199,10 @@ class Prompts:
                 # An empty title beside a body is no fault; "passage: " with no text is.
                 pieces.append(_texts(cells, name, may_be_empty=len(set(self.named)) > 1))
         return list(map("".join, zip(*pieces, strict=False)))
+
+
+def params_column(task: str) -> str:
+    return "sampling_params" if task == "generate" else "pooling_params"
 
 
 def as_chat(input: Any, system: str | None) -> Any:

@@ -1,7 +1,7 @@
 """What one step asks a model about each row, and the columns that the answers fill."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,28 +12,28 @@ from stokehold.bulk.batch import IDENTITY, NOT_ASKED, ROW_HASH, Batch, column_of
 from stokehold.bulk.cells import Cells, find
 from stokehold.bulk.column_types import JSON, free_name, json_array
 from stokehold.bulk.sending.rows import Rows, Target
-from stokehold.bulk.steps.answers import StepAnswers, hashes_of
+from stokehold.bulk.steps.answers import StepAnswers
 from stokehold.bulk.steps.carry import cells_of
-from stokehold.bulk.steps.columns import AnswerColumns
+from stokehold.bulk.steps.columns.base import AnswerColumns
 from stokehold.bulk.steps.condition import Condition
-from stokehold.bulk.steps.model.prompts import Prompts
-from stokehold.bulk.steps.model.question_order import QuestionOrder
+from stokehold.bulk.steps.model.prompts import Prompts, Wording, params_column
 from stokehold.bulk.steps.reuse import Mask
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import Failure, RowsResult
 
 PROMPT = "prompt"  # a preview's column
+_MISPLACED = (
+    "a template puts the question before the document, so {0} is computed again for each question; "
+    "put {0} first, and it is computed once"
+)
 
 
-def params_column(task: str) -> str:
-    return "sampling_params" if task == "generate" else "pooling_params"
-
-
-def one_pass_share(params: Mapping[str, Any]) -> int:
+def target_of(model: str, wording: Wording, params: dict[str, Any]) -> Target:
     """Scoring has an output for each token of the prompt, so its tasks are smaller than those of labels."""
-    is_scoring = params.get("echo") or "prompt_logprobs" in params
-    return 4 if params.get("labels") else 16 if is_scoring and params.get("max_tokens", 2) <= 1 else 0
+    may_take_one_pass = wording.task == "generate" and GenerateParams.join(params).may_take_one_pass
+    share = 0 if not may_take_one_pass else 4 if "labels" in params else 16
+    return Target(model, wording.task, wording.pool_task, len(wording.ask), share)
 
 
 class Titles(NamedTuple):
@@ -68,12 +68,10 @@ class Question:
     columns: AnswerColumns
     titles: Titles
     answers: StepAnswers
-    source_columns: Mapping[str, list[str]]  # in a plain run, by source
-    condition: Condition | None = None  # this and the next are for named steps
-    reads: Mapping[str, str] | None = None  # the table's column for each name that the prompt may use
-
-    def __post_init__(self) -> None:
-        self._order = QuestionOrder(self.prompts)
+    condition: Condition
+    source_columns: Mapping[str, list[str]]  # for a plain run, by source
+    reads: Mapping[str, str] | None  # for a named step, the table's column for each name in its prompt
+    _first_notes: list[str] | None = None
 
     def prepare(self, batch: Batch) -> Rows:
         """Their table has only each row's hash, or else why it cannot be sent, if it was to be."""
@@ -82,23 +80,19 @@ class Question:
         else:
             cells, columns = cells_of(batch.table, self.reads), list(self.reads)
         assert cells
-        inputs = self.prompts.of(cells, columns)
+        inputs, params = self.prompts.of(cells, columns), self._own_params(cells, batch.table)
         cells.mark_non_finite(inputs)
-        if self.target.kind == "generate":
-            self._order.look_at(replace(cells, unreadable={}))  # which must fail no row
-        params = self._own_params(cells, batch.table)
+        if self._first_notes is None and self.target.kind == "generate":
+            document = self.prompts.misplaced_document(cells)
+            self._first_notes = [_MISPLACED.format(f"{{{document}}}")] if document else []
         contents = row_contents(inputs, params, cells.unreadable)
         sizes = np.fromiter(map(len, contents), np.int64, len(contents))
-        if (samples := self._samples(batch.table)) is not None:
+        if samples := self._samples(batch.table):
             contents = [b"%b\n%d" % pair for pair in zip(contents, samples, strict=True)]
-        is_wanted, errors = (
-            self.condition.apply(batch.table) if self.condition else (np.ones(len(cells), bool), {})
-        )
+        is_wanted, errors = self.condition.apply(batch.table)
         errors |= {at: cells.line_prefix(at) + why for at, why in cells.unreadable.items() if is_wanted[at]}
         is_wanted[list(errors)] = False
-        return Rows(
-            self.target, self.answers.begun(hashes_of(contents, is_wanted), errors), inputs, sizes, params
-        )
+        return Rows(self.target, self.answers.begun(contents, is_wanted, errors), inputs, sizes, params)
 
     def _samples(self, table: pa.Table) -> list[int] | None:
         column = column_of(self.answers.step, "sample")
@@ -132,11 +126,10 @@ class Question:
 
     def _is_greedy(self, own: Any) -> bool:
         try:
-            return (self.params if own is None else GenerateParams.join(self.params, own).given()).get(
-                "temperature"
-            ) == 0
+            params = self.params if own is None else GenerateParams.join(self.params, own).given()
         except InvalidRequest:  # the worker will fail the row, and say why
             return False
+        return params.get("temperature") == 0
 
     def read(self, inputs: list[Any], result: RowsResult) -> dict[str, Any]:
         """The columns of these rows' answers."""
@@ -153,7 +146,7 @@ class Question:
         return {title: fixed[name] for name, title in self.titles.fixed.items()} | typed
 
     def notes(self) -> list[str]:
-        notes = self._order.notes() + self.columns.notes()
+        notes = [*(self._first_notes or ()), *self.columns.notes()]
         return [f"{self.answers.step}: {note}" if self.answers.step else note for note in notes]
 
 
@@ -197,11 +190,8 @@ def _by_row(result: RowsResult, names: list[str], prompts: list[Any]) -> RowsRes
     for index, prompt in enumerate(prompts):
         row, question = divmod(index, len(names))
         if index in result.errors or not is_asked(prompt):
-            why = (
-                result.errors[index].message
-                if is_asked(prompt)
-                else f"{NOT_ASKED}, since {prompt[NOT_ASKED]}"
-            )
+            failure = result.errors.get(index)
+            why = failure.message if failure else f"{NOT_ASKED}, since {prompt[NOT_ASKED]}"
             errors.setdefault(row, Failure(code="invalid_request", message=f"{names[question]}: {why}"))
     by_row = {
         "errors": errors,
@@ -213,11 +203,8 @@ def _by_row(result: RowsResult, names: list[str], prompts: list[Any]) -> RowsRes
 
 def _prompts_shown(inputs: list[Any], result: RowsResult) -> pa.Array:
     """As the engine wrote them out, with the chat template, where it has said."""
-    texts = [output and output.get("choices", [{}])[0].get("prompt_text") for output in result.outputs or ()]
-    each = len(texts) // len(inputs)
-    written = [texts[row * each : (row + 1) * each] for row in range(len(inputs))]
-    shown = [
-        input if not any(own) else own if each > 1 else own[0]
-        for input, own in zip(inputs, written, strict=True)
-    ]
-    return json_array(shown)
+    choices = [(output or {}).get("choices", [{}])[0] for output in result.outputs or ()]
+    written = [choice.get("prompt_text") for choice in choices]
+    rows = np.array(written, object).reshape(len(inputs), -1).tolist()  # each with its questions' prompts
+    texts = (own if len(own) > 1 and any(own) else own and own[0] for own in rows)
+    return json_array([text or input for text, input in zip(texts, inputs, strict=True)])

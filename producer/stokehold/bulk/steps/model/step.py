@@ -1,6 +1,6 @@
 """The steps that send their rows to the fleet."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 import orjson
 import pyarrow as pa
+from more_itertools import sliced
 
 from stokehold.bulk.batch import Batch, Step, with_columns
-from stokehold.bulk.row_file import Positions, bounded_spans
 from stokehold.bulk.sending.rows import Rows
 from stokehold.bulk.sending.sender import Sender
-from stokehold.bulk.steps.answers import WAITS
+from stokehold.bulk.steps.answers import WAITS, with_stored_answers
 from stokehold.bulk.steps.model.question import Question, is_asked, part_of, row_contents
 from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import Failure, RowsResult
@@ -28,12 +28,11 @@ class ModelStep(Step):
 
     def __init__(self, question: Question, sender: Sender, dtype: Literal["float32", "float16"]) -> None:
         self.questions, self.sender, self._dtype = [question], sender, dtype
-        self.arrange: Callable[[Iterator[Rows]], Iterator[Rows]] = iter
 
     def can_ask_too(self, other: Question) -> bool:
         """Whether it prompts the same model, and needs none of the answers of these questions."""
         target, needed = self.questions[0].target, {*(other.reads or {}).values()}
-        needed |= {field.name for field in other.condition.fields.values()} if other.condition else set()
+        needed |= {field.name for field in other.condition.fields.values()}
         is_free = all(needed.isdisjoint(question.answers.schema.names) for question in self.questions)
         return is_free and other.target[:2] == target[:2] == (target.model, "generate")
 
@@ -41,60 +40,48 @@ class ModelStep(Step):
         held = self.questions[0].answers.held(self.sender.check_running)
         return map(Batch, chain(self.sender.answers(self._to_send(batches), self), map(self._finished, held)))
 
-    def _to_send(self, batches: Iterator[Batch]) -> Generator[Rows, None, None]:
+    def _to_send(self, batches: Iterator[Batch]) -> Iterator[Rows]:
         self.sender.waiting = "reading the answers of earlier runs"
         for question in self.questions:
             question.answers.open(self.sender.check_running)
         self.sender.waiting = None
-        yield from self.arrange(chain.from_iterable(map(self._prepared, batches)))
+        for batch in batches:
+            yield from chain.from_iterable(map(self._prepared, self._parts(batch)))
 
     def prompts(self, batch: Batch) -> Iterator[Rows]:
         """To look ahead with. It changes no answer."""
-        for part in self._parts(batch):
-            rows = self.questions[0].prepare(part)
-            yield rows.take(np.flatnonzero(rows.table.column(0).is_valid()).tolist())
+        for rows in map(self.questions[0].prepare, self._parts(batch)):
+            yield rows.take(np.flatnonzero(rows.table[self.questions[0].answers.hash].is_valid()).tolist())
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
         """Each question has its own copy of a row's text."""
         size = max(1, len(batch) // (self.questions[0].target.questions or len(self.questions)))
-        for start in range(0, len(batch), size):
-            yield batch if size == len(batch) else batch.take(range(start, min(start + size, len(batch))))
+        return map(batch.take, sliced(range(len(batch)), size)) if size < len(batch) else iter([batch])
 
     def _prepared(self, batch: Batch) -> Iterator[Rows]:
-        for part in self._parts(batch):
-            self.sender.check_running()
-            table, asked, found = part.table, [], []
-            for question in self.questions:
-                asked.append(rows := question.prepare(part))
-                table = with_columns(table, rows.table)
-                is_same = partial(question.are_deterministic, rows)
-                found.append(question.answers.find(table, is_same, may_wait=len(self.questions) == 1))
-            sizes = np.sum([q.answers.sizes(at) for q, at in zip(self.questions, found, strict=True)], axis=0)
-            for span in bounded_spans(sizes):
-                yield from self._sorted_out(
-                    table[span], [rows[span] for rows in asked], [at[span] for at in found]
-                )
-
-    def _sorted_out(self, table: pa.Table, asked: list[Rows], found: list[Positions]) -> Iterator[Rows]:
         """The rows that are complete with their stored answers, and those to send."""
-        must_run = []
-        for question, positions in zip(self.questions, found, strict=True):
-            known, mask = question.answers.take(table, positions)
-            table = with_columns(table, known)
-            must_run.append(mask)
-        is_sent, waits = np.any(must_run, axis=0), found[0] == WAITS
-        rows = (
-            replace(asked[0], table=table) if len(asked) == 1 else self._side_by_side(table, asked, must_run)
-        )
-        if waits.any():
-            self.questions[0].answers.hold(table.filter(waits))
-        if (is_complete := ~is_sent & ~waits).any():
-            yield Rows.complete(self._finished(table.filter(is_complete)))
-        if is_sent.any():
-            yield rows if is_sent.all() else rows.take(np.flatnonzero(is_sent).tolist())
+        self.sender.check_running()
+        table, asked, found = batch.table, [], []
+        for question in self.questions:
+            asked.append(rows := question.prepare(batch))
+            table = with_columns(table, rows.table)
+            may_share = partial(question.are_deterministic, rows)
+            found.append(question.answers.find(table, may_share, may_wait=len(self.questions) == 1))
+        all_answers = [question.answers for question in self.questions]
+        for span, part, must_run in with_stored_answers(table, all_answers, found):
+            is_sent, waits = np.any(must_run, axis=0), found[0][span] == WAITS
+            if waits.any():
+                all_answers[0].hold(part.filter(waits))
+            if (is_complete := ~is_sent & ~waits).any():
+                yield Rows.complete(self._finished(part.filter(is_complete)))
+            if is_sent.any():
+                rows = self._side_by_side(part, [rows[span] for rows in asked], must_run)
+                yield rows if is_sent.all() else rows.take(np.flatnonzero(is_sent).tolist())
 
     def _side_by_side(self, table: pa.Table, asked: list[Rows], must_run: list[Any]) -> Rows:
-        """Each row's input and details are lists, with None for a question that it need not be asked."""
+        """With several, a row's input and details are lists, with None for a question that is not asked."""
+        if len(asked) == 1:
+            return replace(asked[0], table=table)
         inputs = [
             [prompt if runs else None for prompt, runs in zip(rows.inputs, mask, strict=True)]
             for rows, mask in zip(asked, must_run, strict=True)
@@ -110,9 +97,8 @@ class ModelStep(Step):
         assert target
         inputs, own, params = rows.inputs, rows.details, first.params
         if target.questions:
-            places = [
-                (row, n) for row, all in enumerate(inputs) for n, one in enumerate(all) if is_asked(one)
-            ]
+            places = [(row, n) for row in range(len(rows)) for n in range(target.questions)]
+            places = [(row, n) for row, n in places if is_asked(inputs[row][n])]
             inputs = [inputs[row][number] for row, number in places]
             if own and len(self.questions) > 1:
                 params, own = {}, [self.questions[n].params | (own[row][n] or {}) for row, n in places]
@@ -149,12 +135,7 @@ class ModelStep(Step):
 
     def _finished(self, table: pa.Table) -> pa.Table:
         for question in self.questions:
-            table = question.answers.with_error(table)
-            if (
-                table[truncated := question.titles.fixed["truncated"]].null_count
-                and not question.answers.step
-            ):
-                table = with_columns(table, pa.table({truncated: table[truncated].fill_null(False)}))
+            table = question.answers.finished(table)
         return table
 
     def pack(self, rows: Rows) -> list[bytes]:
