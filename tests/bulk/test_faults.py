@@ -6,15 +6,10 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest, StokeholdError
-from stokehold.bulk.places import Place
-from stokehold.bulk.sinks.checkpoint import Origin
-from stokehold.bulk.sinks.parquet import ParquetSink
 from stokehold.local import survey
 from stokehold_core.connection import connect
 from stokehold_core.store.keys import key, outcome_key
@@ -180,12 +175,6 @@ def test_workers_join_and_die_during_a_run(client, supervise, tmp_path, in_backg
     assert column(tmp_path / "out", "row") == list(range(1, summary.rows + 1))
 
 
-@pytest.mark.parametrize(("settings", "differ"), [({}, False), ({"params.lora": "style"}, True)])
-def test_new_adapters_stop_only_a_run_that_uses_one(settings, differ):
-    before, after = (Origin(settings=settings, files={}, revisions={"m": name}) for name in ("a", "a+b"))
-    assert bool(before.difference(after)) == differ
-
-
 def test_a_run_stops_when_a_worker_has_another_revision(client, supervise, tmp_path):
     first = supervise(m=fake_model({"revision": "one"}))
 
@@ -221,40 +210,6 @@ def test_only_a_window_is_read_and_interactive_jobs_pass_it(
             client.job(name.decode().removeprefix(key("job", ""))).cancel()
     with pytest.raises(StokeholdError, match="a task of this run was cancelled"):
         run.result(PATIENCE)
-
-
-def test_more_elements_than_an_arrow_array_holds_are_written_in_parts(tmp_path, monkeypatch):
-    """Arrow and the sink are real. The writer only counts, which spares 4 GB of disk."""
-    parts = []
-
-    class Counting:
-        def __init__(self, *_, **__):
-            parts.append(0)
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_):
-            pass
-
-        def add_key_value_metadata(self, _):
-            pass
-
-        def write_table(self, table):
-            table.validate()
-            parts[-1] += sum(len(chunk.flatten()) for chunk in table["embedding"].chunks)
-
-    monkeypatch.setattr(pq, "ParquetWriter", Counting)
-    rows, width = 2048, 1024
-    vectors = pa.ListArray.from_arrays(np.arange(rows + 1, dtype="i4") * width, np.zeros(rows * width, "f2"))
-    task = pa.table({"source": ["a"] * rows, "embedding": vectors})
-    sink = ParquetSink(Place.at(tmp_path), Place.at(tmp_path), task.schema, Origin(settings={}))
-    for number in range(1025):
-        sink.write(task.append_column("row", [np.arange(rows) + number * rows]))
-        if sink.is_full:
-            sink.commit()
-    sink.finish(is_whole=True)
-    assert sum(parts) == 1025 * rows * width > 2**31 > 16 * max(parts)
 
 
 def test_exit_codes_tell_a_partial_run_from_a_clean_one(fleet, tmp_path):

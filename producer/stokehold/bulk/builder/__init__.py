@@ -115,7 +115,7 @@ class Pipeline:
         has_function = any(isinstance(step, Function) for step in before)
         plans_all = source.lasts and options.group_window is None and not (is_costly or has_function)
         window = _GROUP_WINDOW if options.group_window is None else options.group_window
-        gather = _SLOW_ROWS if source.is_slow else BATCH_ROWS if source.lasts or options.update else 1
+        gather = _SLOW_ROWS if source.is_slow else BATCH_ROWS if source.lasts or self.sink.is_update else 1
         planner = Planner(first.sender, self.sink.scratch, gather, window, read_again if plans_all else None)
         first.sender.order = planner.order
 
@@ -151,12 +151,9 @@ class Pipeline:
         return pa.schema(fields[name] for name in stored.names if name in fields)
 
     def _reread(self) -> Iterator[pa.Table]:
-        """Every row, done or not, with its kept columns and, in a plain run, the hash of what it sends."""
+        """Every row of a plain run, done or not, with its kept columns and the hash of what it sends."""
         input, step = self.input, self.asking.steps[0]
-        if input.has_batch_lines or not input.source.lasts:
-            return
-        for batch in through([*input.split, self.keep], input.read(self.asking.reads, input.open())):
-            table = batch.table.drop_columns("error")
-            if isinstance(step, ModelStep):
-                table = table.append_column(ROW_HASH, step.questions[0].prepare(batch).table[ROW_HASH.name])
-            yield table
+        if isinstance(step, ModelStep) and input.source.lasts:
+            for batch in through([*input.split, self.keep], input.read(self.asking.reads, input.open())):
+                hashes = step.questions[0].prepare(batch).table[ROW_HASH.name]
+                yield batch.table.drop_columns("error").append_column(ROW_HASH, hashes)
