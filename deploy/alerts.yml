@@ -21,7 +21,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Redis is near its memory limit, so submits are refused.
+          summary: Redis is near its memory limit, so some tenants' jobs wait or are refused.
 
       - alert: StokeholdNoWorker
         # Long enough for a start from zero replicas.

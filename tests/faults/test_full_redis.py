@@ -66,6 +66,15 @@ def test_a_chord_that_cannot_fit_fails_clearly_and_the_next_one_runs(plain):
 
 
 @pytest.mark.usefixtures("fleet")
+def test_a_celery_app_that_forgets_what_it_has_read_gets_all_its_results(plain, redis):
+    results = [plain.send_task("stokehold.embed", [TEXTS[:25]], queue="stokehold.mini") for _ in range(150)]
+    eventually(lambda: redis.exists("stokehold:held-back"))
+    for result in results:
+        assert len(result.get(PATIENCE)["vectors"]) == 25
+        result.forget()
+
+
+@pytest.mark.usefixtures("fleet")
 def test_a_bulk_run_loses_no_row_though_its_inputs_and_its_results_each_exceed_the_limit(client, tmp_path):
     rows = 12_000
     source = tmp_path / "in.txt"

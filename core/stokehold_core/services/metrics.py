@@ -33,7 +33,7 @@ async def fleet_metrics(store: Store, *, with_tenants: bool = True) -> bytes:
         return as_text(_redis_up(False))
     return as_text(
         _redis_up(True),
-        GaugeMetricFamily("stokehold_redis_full", "Whether new jobs are refused for memory.", bool(full)),
+        GaugeMetricFamily("stokehold_redis_full", "Whether Redis is short of memory.", bool(full)),
         *_load(models, rows_left(runs)),
         *_workers(models),
         *_totals(models),

@@ -21,7 +21,8 @@ class Room(NamedTuple):
 
 
 _NO_ROOM = Room(0, 0)
-_MAX_WAITING_BYTES = 2**32  # of results that Redis has no room for; past this, no tenant's jobs are claimed
+# Past so many results that Redis has no room for, no tenant's jobs are claimed.
+_MAX_WAITING_BYTES, _MAX_WAITING_TENANTS = 2**32, 256
 
 
 @dataclass
@@ -72,7 +73,9 @@ class Claimer:
 
     def _room(self) -> Room:
         """Bulk work may fill the engine, but a quarter of the slots stays open to others on top of it."""
-        if not self.accepting or self.held.engine_death or self.held.held_back.total() > _MAX_WAITING_BYTES:
+        held_back = self.held.held_back
+        overflows = len(held_back) > _MAX_WAITING_TENANTS or held_back.total() > _MAX_WAITING_BYTES
+        if not self.accepting or self.held.engine_death or overflows:
             return _NO_ROOM
         free = self.slots - self.held.interactive_slots
         counted_bulk = min(self.held.bulk_slots, self.slots - self.slots // 4)
