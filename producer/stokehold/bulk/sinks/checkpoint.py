@@ -2,7 +2,6 @@
 
 import math
 import secrets
-from collections.abc import Callable
 from typing import Any, Self
 
 import orjson
@@ -16,7 +15,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 OUTPUT_VERSION = 1  # of checkpoints and outputs
 
 _TRUNCATION, _MAX_TOKENS = "params.truncate_prompt_tokens", "params.max_tokens"
-# With the parameters, these decide what a given prompt's answer is. The rest decide what the prompts are.
+# With the parameters and a function's version, these decide a given prompt's answer.
 _OF_ANSWERS = ("model", "model's source", "task", "pool_task", "dtype", "schema", "labels", "ask's names")
 
 
@@ -55,13 +54,11 @@ class Origin(BaseModel):
             return None
         try:
             given = orjson.loads(stored)
-            if given["version"] == OUTPUT_VERSION:
+            if (version := given["version"]) == OUTPUT_VERSION:
                 return cls.model_validate(upgraded(given))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise refusal(output, "its checkpoint is damaged") from None
-        raise refusal(
-            output, f"it has format version {given['version']}, and this release writes {OUTPUT_VERSION}"
-        )
+        raise refusal(output, f"it has format version {version}, and this release writes {OUTPUT_VERSION}")
 
     def save(self, folder: Place) -> None:
         with (folder / "checkpoint").replacing(folder) as file:
@@ -89,7 +86,7 @@ class Origin(BaseModel):
     def difference(self, new: "Origin", *, is_retry: bool = False, is_update: bool = False) -> str | None:
         """Why the new run cannot go on with this one's rows."""
         for step in dict.fromkeys(["", *self.steps, *new.steps]):
-            if change := self._changed_setting(new, step, is_retry, is_update, lambda name: True):
+            for change in self._changes(new, step, is_retry, is_update).values():
                 return f"step {step}: {change}" if step else change
         if new.misreading:
             return new.misreading
@@ -102,13 +99,11 @@ class Origin(BaseModel):
 
     def answers_difference(self, new: "Origin", step: str, *, is_retry: bool) -> str | None:
         """Why this step's answers are not those that the new run would give to the same prompts."""
-
-        def decides_answers(name: str) -> bool:
-            return name in (*_OF_ANSWERS, "version") or name.startswith("params.")
-
+        for name, change in self._changes(new, step, is_retry, is_update=True).items():
+            if name in _OF_ANSWERS or name == "version" or name.startswith("params."):
+                return change
         model = new.settings_of(step).get("model", "")
-        change = self._changed_setting(new, step, is_retry, True, decides_answers)
-        return change or self.changed_revision(model, new.revisions.get(model))
+        return self.changed_revision(model, new.revisions.get(model))
 
     def changed_revision(self, model: str, now: str | None) -> str | None:
         """After a "+" come the model's adapters, which mean nothing to a run that uses none."""
@@ -120,19 +115,12 @@ class Origin(BaseModel):
             return f"model {model} had revision {was} and now has {now}"
         return None
 
-    def _changed_setting(
-        self, new: "Origin", step: str, is_retry: bool, is_update: bool, matters: Callable[[str], bool]
-    ) -> str | None:
+    def _changes(self, new: "Origin", step: str, is_retry: bool, is_update: bool) -> dict[str, str]:
+        """By setting. The task comes first, since other changes follow from it."""
         was, now = dict(self.settings_of(step)), new.settings_of(step)
-        if (
-            is_retry and now.get(_TRUNCATION) == -1
-        ):  # cutting long rows to fit changes none that had succeeded
+        if is_retry and now.get(_TRUNCATION) == -1:  # which changes no row that had succeeded
             was.setdefault(_TRUNCATION, -1)
         if is_update and self.has_lower_limit(new, step):
             was[_MAX_TOKENS] = now.get(_MAX_TOKENS)
-        for name in filter(
-            matters, ("task", *sorted(was.keys() | now.keys()))
-        ):  # others follow from the task
-            if was.get(name) != now.get(name):
-                return f"{name} was {was.get(name)!r:.100} and is now {now.get(name)!r:.100}"
-        return None
+        changed = [key for key in ("task", *sorted(was | now)) if was.get(key) != now.get(key)]
+        return {key: f"{key} was {was.get(key)!r:.100} and is now {now.get(key)!r:.100}" for key in changed}

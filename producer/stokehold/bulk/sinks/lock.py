@@ -16,26 +16,17 @@ LEASE_SECONDS = 60
 _LEASE = re.compile(r"lock-?(\d*)")
 
 
-def lock(state: Place, output: Place) -> "LocalLock | Lease":
-    kind = LocalLock if state.is_local else Lease
-    return kind(state, f"another run is writing to {output}")
-
-
-class LocalLock:
-    """The system frees it when its process dies."""
-
-    def __init__(self, state: Place, refusal: str) -> None:
-        self._lock = filelock.FileLock((state / "lock").path, thread_local=False)
-        try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InvalidRequest(refusal) from None
-
-    def check(self) -> None:
-        pass
-
-    def release(self) -> None:
-        self._lock.release()
+def lock(state: Place, output: Place) -> "filelock.BaseFileLock | Lease":
+    """The system frees a local one when its process dies."""
+    refusal = f"another run is writing to {output}"
+    if not state.is_local:
+        return Lease(state, refusal)
+    local = filelock.FileLock((state / "lock").path, thread_local=False)
+    try:
+        local.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InvalidRequest(refusal) from None
+    return local
 
 
 class Lease:
@@ -68,7 +59,7 @@ class Lease:
     def release(self) -> None:
         self._is_released.set()
         self._renewing.join()
-        with suppress(InvalidRequest):
+        with suppress(OSError, InvalidRequest):
             self._renew(0)
 
     def _keep_renewing(self) -> None:

@@ -159,8 +159,7 @@ class Output:
             with suppress(StokeholdError), self._writing():
                 self._commit(rows=not self.is_update)
             self._is_open = False
-            with suppress(OSError, StokeholdError):
-                self._state.release()
+            self._state.release()
 
     def _check_is_ours(self, contents: Contents) -> None:
         self._sink.schema, self._origin, place = contents.schema, contents.origin, self.place
@@ -291,8 +290,7 @@ class Output:
     def _using_disk(self) -> Iterator[None]:
         try:
             with self._guard:
-                if self._state.lock:
-                    self._state.lock.check()
+                self._state.check_lock()
                 yield
         except OSError as error:
             advice = "once that is mended, the same command resumes"

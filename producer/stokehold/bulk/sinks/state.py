@@ -1,15 +1,18 @@
 """A run's own folder: its lock, checkpoint, drafts and saved answers, and an update's new output."""
 
 import tempfile
+from contextlib import suppress
 
+from filelock import BaseFileLock
 from pydantic import BaseModel
 
 from stokehold.bulk.places import Place
 from stokehold.bulk.sinks.access import guard_state
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.formats import Sink, beside
-from stokehold.bulk.sinks.lock import Lease, LocalLock, lock
+from stokehold.bulk.sinks.lock import Lease, lock
 from stokehold.bulk.sinks.parquet import ParquetSink
+from stokehold_core.jobs.errors import InvalidRequest
 
 _SCRATCH = ".scratch"  # how the names of temporary folders end
 
@@ -26,7 +29,7 @@ class State:
         self.next, self._journal = self._update / "next", self._update / "journal"
         # Each runner saves its answers in a folder under one of these.
         self.answers_of_runs, self.answers_of_updates = self.folder / "answers", self._update / "answers"
-        self.lock: LocalLock | Lease | None = None
+        self._lock: BaseFileLock | Lease | None = None
 
     def was_begun(self) -> bool:
         return bool((self.folder / "checkpoint").exists() or self._footer())
@@ -48,7 +51,7 @@ class State:
     def claim(self) -> None:
         """Take the lock, and finish what a killed runner left half done."""
         guard_state(self.folder, self._output)
-        self.lock = lock(self.folder, self._output)
+        self._lock = lock(self.folder, self._output)
         for child in self.folder.children():
             if child.name.endswith(".draft"):
                 child.remove()
@@ -57,15 +60,18 @@ class State:
         self._finish_swap()
         self.next.remove_tree()
 
+    def check_lock(self) -> None:
+        if isinstance(self._lock, Lease):
+            self._lock.check()
+
     def release(self) -> None:
-        held, self.lock = self.lock, None
-        if held:
-            try:
-                held.check()
+        if self._lock:
+            with suppress(OSError, InvalidRequest):
+                self.check_lock()
                 if not self._journal.exists():
                     self.next.remove_tree()
-            finally:
-                held.release()
+            self._lock.release()
+        self._lock = None
 
     def swap(self, origin: Origin) -> None:
         """Put `next` in the output's place. Once the journal is written, any later run finishes that."""

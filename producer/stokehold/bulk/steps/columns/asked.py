@@ -22,11 +22,7 @@ class AskColumns(AnswerColumns):
         self._names, self._each = list(names), each
         text, *self._shared = each.fixed
         self._own = list(each.typed) if isinstance(each, LabelColumns) else [text, *each.typed]
-        own = [
-            field.with_name(title)
-            for name in names
-            for field, title in zip(self._own, self._titles(name), strict=True)
-        ]
+        own = [field for name in names for field in map(pa.Field.with_name, self._own, self._titles(name))]
         self.fixed = own + self._shared
         self.settings = {**each.settings, "ask's names": self._names}
         taken = [fold(field.name) for field in (*IDENTITY, ROW_HASH, *self.fixed)]

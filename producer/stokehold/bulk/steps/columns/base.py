@@ -9,11 +9,7 @@ import pyarrow as pa
 
 from stokehold_core.jobs.results import RowsResult
 
-ACCOUNT = [
-    pa.field("error", pa.string()),
-    pa.field("prompt_tokens", pa.int32()),
-    pa.field("truncated", pa.bool_()),
-]
+ACCOUNT = list(pa.schema({"error": pa.string(), "prompt_tokens": pa.int32(), "truncated": pa.bool_()}))
 
 
 @dataclass(slots=True)

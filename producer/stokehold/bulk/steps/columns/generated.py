@@ -1,6 +1,6 @@
 """The answers of generate: free text, one of some labels, or an object that follows a schema."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -14,44 +14,57 @@ from stokehold_core.jobs.results import RowsResult
 _LOW_COVERAGE = 0.1  # below it, the model would nearly always have written something else
 _MANY = 0.25  # of the answers
 
-_TEXT = [
-    pa.field("text", pa.string()),
-    *ACCOUNT,
-    pa.field("completion_tokens", pa.int32()),
-    pa.field("finish_reason", pa.string()),
-]
+_TEXT = [pa.field("text", pa.string()), *ACCOUNT]
+_TEXT += [pa.field("completion_tokens", pa.int32()), pa.field("finish_reason", pa.string())]
 _DETAILS = [pa.field("choices", JSON), pa.field("prompt_logprobs", JSON)]
 _BEYOND_TEXT = ("reasoning", "tool_calls", "logprobs", "token_ids", "prompt_text")
 _OTHER_FORMS = ("response_format", "structured_outputs", "tools", "echo", "labels")
+
+
+def finish_reason(reasons: Iterable[str | None]) -> str | None:
+    """Of a row's samples or questions. One that was cut short must not hide behind the others."""
+    given = list(filter(None, reasons))
+    return "length" if "length" in given else next(iter(given), None)
+
+
+def _choices_beyond_text(output: dict[str, Any]) -> Any:
+    first, *others = output["choices"]
+    return output["choices"] if others or any(map(first.get, _BEYOND_TEXT)) else None
+
+
+_VALUE_OF: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "text": lambda output: output["text"],
+    "completion_tokens": lambda output: output["usage"]["completion_tokens"],
+    "finish_reason": lambda output: finish_reason(each.get("finish_reason") for each in output["choices"]),
+    "choices": _choices_beyond_text,
+    "prompt_logprobs": lambda output: output.get("prompt_logprobs"),
+    "transcript": lambda output: output.get("transcript"),
+}
 
 
 class TextColumns(AnswerColumns):
     fixed = _TEXT + _DETAILS
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        return Answers(_text(result) | _details(result))
+        answers = Answers({})
+        for field in self.fixed:
+            if value_of := _VALUE_OF.get(field.name):
+                values = [output and value_of(output) for output in result.outputs or ()]
+                answers.fixed[field.name] = json_array(values) if field.type == JSON else values
+        return answers
 
 
 class TranscriptColumns(TextColumns):
     fixed = _TEXT + _DETAILS + [pa.field("transcript", JSON)]
 
-    def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        transcripts = [output and output.get("transcript") for output in result.outputs or ()]
-        return Answers(super().read(inputs, result).fixed | {"transcript": json_array(transcripts)})
 
-
-class LabelColumns(AnswerColumns):
+class LabelColumns(TextColumns):
     fixed = _TEXT
 
     def __init__(self, labels: list[str]) -> None:
-        self._labels = labels
+        self._labels, self.settings = labels, {"labels": labels}
         probs = pa.struct([(label, pa.float64()) for label in labels])
-        self.typed = [
-            pa.field("label", pa.string()),
-            pa.field("probs", probs),
-            pa.field("coverage", pa.float64()),
-        ]
-        self.settings = {"labels": labels}
+        self.typed = list(pa.schema({"label": pa.string(), "probs": probs, "coverage": pa.float64()}))
         self._answers = self._poorly_covered = 0
 
     def params(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -59,15 +72,15 @@ class LabelColumns(AnswerColumns):
         return GenerateParams.join(given, {"labels": self._labels, "temperature": 0}).given()
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        chosen, errors = [output or {} for output in result.outputs or ()], {}
+        answers, chosen = super().read(inputs, result), [output or {} for output in result.outputs or ()]
         for index, output in enumerate(chosen):
             if output and output.get("probs", {}).keys() != set(self._labels):
-                chosen[index], errors[index] = {}, "a row cannot have labels of its own"
+                chosen[index], answers.errors[index] = {}, "a row cannot have labels of its own"
             elif output:
                 self._answers += 1
                 self._poorly_covered += output["coverage"] < _LOW_COVERAGE
-        typed = {field.name: [output.get(field.name) for output in chosen] for field in self.typed}
-        return Answers(_text(result), typed, errors)
+        answers.typed = {field.name: [output.get(field.name) for output in chosen] for field in self.typed}
+        return answers
 
     def notes(self) -> list[str]:
         if self._poorly_covered <= _MANY * self._answers:
@@ -78,15 +91,12 @@ class LabelColumns(AnswerColumns):
         ]
 
 
-class SchemaColumns(AnswerColumns):
-    fixed = _TEXT + _DETAILS
-
+class SchemaColumns(TextColumns):
     def __init__(self, given: Any) -> None:
         from stokehold.bulk.steps.columns.json_schema import AnswerSchema  # jsonschema is slow to import
 
         self._schema = AnswerSchema(given)
-        self.typed = self._schema.fields
-        self.settings = {"schema": self._schema.json}
+        self.typed, self.settings = self._schema.fields, {"schema": self._schema.json}
 
     def params(self, given: dict[str, Any]) -> dict[str, Any]:
         for name in _OTHER_FORMS:
@@ -97,75 +107,26 @@ class SchemaColumns(AnswerColumns):
         return given | {"structured_outputs": {"json": self._schema.json}}
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        objects: list[dict[str, Any]] = [{}] * len(inputs)
-        errors = {}
-        for index, choice in _first_choices(result).items():
+        answers, objects = super().read(inputs, result), [dict[str, Any]()] * len(inputs)
+        for index, output in enumerate(result.outputs or ()):
             try:
-                objects[index] = self._schema.parse(choice["text"])
+                objects[index] = self._schema.parse(output["text"]) if output else {}
             except ValueError as error:
-                errors[index] = _misfit(f"the answer does not fit the schema: {error}", choice)
-        try:
-            typed = self._columns(objects)
-        except MISFIT:
-            for index, answer in enumerate(objects):
-                if reason := self._why_untyped(answer):
-                    objects[index], errors[index] = {}, f"the answer does not fit its column: {reason}"
-            typed = self._columns(objects)
-        return Answers(_text(result) | _details(result), typed, errors)
+                answers.errors[index] = f"the answer does not fit the schema: {error}"
+                if answers.fixed["finish_reason"][index] == "length":
+                    answers.errors[index] = "the answer was cut short by max_tokens or the model's length"
+        # A schema allows values that Arrow does not, such as a 30-digit integer or the 31st of February.
+        for field in (field for field in self.typed if _column(field, objects) is None):
+            for index in (index for index, each in enumerate(objects) if _column(field, [each]) is None):
+                why = f"{field.name} is not a value of the type {field.type}"
+                objects[index], answers.errors[index] = {}, f"the answer does not fit its column: {why}"
+        answers.typed = {field.name: _column(field, objects) for field in self.typed}
+        return answers
 
-    def _columns(self, objects: list[dict[str, Any]]) -> dict[str, pa.Array]:
-        return {
-            field.name: from_json_values([answer.get(field.name) for answer in objects], field.type)
-            for field in self.typed
-        }
 
-    def _why_untyped(self, answer: dict[str, Any]) -> str | None:
-        """A schema allows values that Arrow does not, such as a 30-digit integer or the 31st of February."""
-        for field in self.typed:
-            try:
-                from_json_values([answer.get(field.name)], field.type)
-            except MISFIT:
-                return f"{field.name} is not a value of the type {field.type}"
+def _column(field: pa.Field, objects: list[dict[str, Any]]) -> pa.Array | None:
+    """None if the field's type cannot hold their values."""
+    try:
+        return from_json_values([each.get(field.name) for each in objects], field.type)
+    except MISFIT:
         return None
-
-
-def finish_reason(reasons: Iterable[str | None]) -> str | None:
-    """Of a row's samples or questions. One that was cut short must not hide behind the others."""
-    given = list(filter(None, reasons))
-    return "length" if "length" in given else next(iter(given), None)
-
-
-def _misfit(reason: str, choice: dict[str, Any]) -> str:
-    if choice.get("finish_reason") == "length":
-        return "the answer was cut short by max_tokens or the model's length"
-    return reason
-
-
-def _first_choices(result: RowsResult) -> dict[int, dict[str, Any]]:
-    return {index: output["choices"][0] for index, output in enumerate(result.outputs or ()) if output}
-
-
-def _text(result: RowsResult) -> dict[str, Any]:
-    outputs = result.outputs or []
-    return {
-        "text": [output and output["text"] for output in outputs],
-        "completion_tokens": [output and output["usage"]["completion_tokens"] for output in outputs],
-        "finish_reason": [
-            output and finish_reason(choice.get("finish_reason") for choice in output["choices"])
-            for output in outputs
-        ],
-    }
-
-
-def _details(result: RowsResult) -> dict[str, Any]:
-    outputs = result.outputs or []
-    choices = [output["choices"] if output and _has_more_than_text(output) else None for output in outputs]
-    return {
-        "choices": json_array(choices),
-        "prompt_logprobs": json_array([output and output.get("prompt_logprobs") for output in outputs]),
-    }
-
-
-def _has_more_than_text(output: dict[str, Any]) -> bool:
-    first, *others = output["choices"]
-    return bool(others) or any(first.get(name) for name in _BEYOND_TEXT)

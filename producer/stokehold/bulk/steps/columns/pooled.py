@@ -15,6 +15,12 @@ DOCUMENTS = ("documents", "document", "text_2")  # the names of a pair's second 
 _ENTITY = pa.struct(
     {"label": pa.string(), "text": pa.string(), "start": pa.int32(), "end": pa.int32(), "score": pa.float64()}
 )
+_FILLED_BY = {
+    pa.field("score", pa.float64()): ("score", "rerank"),
+    pa.field("label", pa.string()): ("classify",),
+    pa.field("probs", pa.list_(pa.float64())): ("classify",),
+    pa.field("entities", pa.list_(_ENTITY)): ("token_classify",),
+}
 
 
 class VectorColumns(AnswerColumns):
@@ -39,13 +45,7 @@ class PoolColumns(AnswerColumns):
 
     def __init__(self, task: PoolTask | None) -> None:
         self.fixed = [pa.field("data", JSON), *ACCOUNT]
-        self.typed = []
-        if task in (None, "score", "rerank"):
-            self.typed += [pa.field("score", pa.float64())]
-        if task in (None, "classify"):
-            self.typed += [pa.field("label", pa.string()), pa.field("probs", pa.list_(pa.float64()))]
-        if task in (None, "token_classify"):
-            self.typed += [pa.field("entities", pa.list_(_ENTITY))]
+        self.typed = [field for field, tasks in _FILLED_BY.items() if task is None or task in tasks]
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
         outputs = result.outputs or []
