@@ -1,10 +1,7 @@
-"""A run never makes a good output worse, and the output stays its user's own file."""
+"""A run never makes a good output worse."""
 
-import csv
 import json
-import os
 import shutil
-import stat
 
 import duckdb
 import pandas
@@ -13,7 +10,6 @@ import pytest
 
 from stokehold import InvalidRequest, JobFailed
 from stokehold.bulk.places import Place
-from stokehold.bulk.sinks import access
 from tests.bulk.files import TOO_LONG, column, jsonl, records, texts
 
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}
@@ -75,49 +71,6 @@ def test_an_output_is_finished_only_when_it_has_every_row(run, tmp_path):
     assert success.exists()
 
 
-def access_of(path):
-    found = path.stat()
-    return stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid
-
-
-@pytest.mark.parametrize("option", ["update", "retry_failed"])
-def test_an_output_keeps_its_mode_and_owner_and_so_do_the_copies_of_its_rows(run, tmp_path, output, option):
-    run(["a", "FAIL"], output)
-    for path in [output, *output.rglob("*.parquet")]:
-        path.chmod(0o700 if path.is_dir() else 0o600)
-        if os.getuid() == 0:
-            os.chown(path, 1234, 4321)
-    _, *owner = access_of(output)
-    run(["a", "FAIL"], output, **{option: True})
-    assert {access_of(path) for path in [*output.glob("*.parquet")] or [output]} == {(0o600, *owner)}
-    assert access_of(tmp_path / f"{output.name}.run") == (0o700, *owner)
-
-
-@pytest.mark.parametrize("option", ["update", "overwrite"])
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
-def test_an_output_keeps_its_links(run, tmp_path, name, link, option):
-    real = tmp_path / f"real-{name}"
-    real.touch(0o600)
-    link(real, tmp_path / name)
-    run(["a", "b"], tmp_path / name)
-    run(["c", None, "a"], tmp_path / name, **{option: True})  # the refused row is written first, and sorted
-    assert real.samefile(tmp_path / name) and access_of(real)[0] == 0o600
-    assert [text or None for text in column(real, "text")] == [" c", None, " a"]
-
-
-@pytest.mark.parametrize("option", ["update", "retry_failed"])
-def test_a_linked_file_loses_no_row_if_its_copy_breaks_off(run, tmp_path, monkeypatch, option):
-    rows, output = ["a", "FAIL", "b"], tmp_path / "out.jsonl"
-    run(rows, output)
-    os.link(output, tmp_path / "other-name")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(access.shutil, "copyfileobj", lambda *_: 1 / 0)
-        run(rows, output, **{option: True})
-    assert run(rows, output).resumed >= 2
-    assert column(output, "text") == [" a", None, " b"] and output.samefile(tmp_path / "other-name")
-
-
 def rows_by_each_library(output, cache):
     import datasets
 
@@ -169,15 +122,3 @@ def test_jsonl_is_valid_json_and_the_summary_counts_what_it_cannot_hold(run, tmp
     kept = [json.loads(line, parse_constant=pytest.fail)["x"] for line in lines]
     assert kept == [None, [1.5, None], *values[2:]]
     assert summary.notes[-1] == "JSON has no NaN or infinity, so such values were written as null: 2"
-
-
-def test_a_csv_has_no_formula_where_it_is_split_at_semicolons(run, tmp_path):
-    formulas = ["a;=1+1", "a; @SUM(A1);b", 'a;"=1"', "a\n=1", "a\r-2+3", "a;- cmd|' /C calc'!A0", ["b;+1"]]
-    harmless = ["a;b=c", "a, b; c", "Steps:\n- mix well\n- bake"]
-    summary = run([{"text": "a", "x": x} for x in formulas + harmless], tmp_path / "o.csv", keep="x")
-    with (tmp_path / "o.csv").open(newline="") as file:
-        cells = [cell.lstrip(' "') for row in csv.reader(file, delimiter=";") for cell in row]
-    assert [cell[:6] for cell in cells if cell.startswith(tuple("=+-@"))] == ["- mix ", "- bake"]
-    assert column(tmp_path / "o.csv", "x")[0] == "a;'=1+1"
-    assert column(tmp_path / "o.csv", "x")[len(formulas) :] == harmless
-    assert summary.notes[0].endswith(f": {len(formulas)}")

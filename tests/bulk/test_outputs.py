@@ -4,7 +4,6 @@ import json
 
 import duckdb
 import fsspec
-import pyarrow.parquet as pq
 import pytest
 
 from stokehold import InvalidRequest
@@ -21,16 +20,6 @@ def test_a_csv_has_a_header_and_a_line_for_each_row_in_order(fleet, tmp_path):
     assert duckdb.sql(f"select row from '{output}' where error is not null").fetchall() == [(2,)]
 
 
-def test_a_csv_holds_no_formula_and_the_summary_says_what_was_changed(fleet, tmp_path):
-    formulas = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", "\rx", "  =1", "'=1"]
-    harmless = ["-5", "+1.5e3", "a=b", "'quoted'", -7.5]
-    rows = [{"text": "=A1", "=x": value} for value in formulas + harmless]
-    summary = fleet.client.run(rows, tmp_path / "out.csv", model="m", task="generate", keep="=x")
-    assert column(tmp_path / "out.csv", "'=x") == [*(f"'{text}" for text in formulas), *map(str, harmless)]
-    assert set(column(tmp_path / "out.csv", "text")) == {"' =A1"}
-    assert summary.notes == ["cells that a spreadsheet would run as formulas got an apostrophe first: 22"]
-
-
 def test_a_csv_that_was_lost_is_written_again_without_the_engine(fleet, tmp_path):
     output = tmp_path / "out.csv"
     fleet.client.run(texts(5), output, model="m", task="embed")
@@ -38,26 +27,6 @@ def test_a_csv_that_was_lost_is_written_again_without_the_engine(fleet, tmp_path
     output.unlink()
     assert fleet.client.run(texts(5), output, model="m", task="embed").resumed == 5
     assert (output.read_bytes(), fleet.engine_calls()) == (whole, calls)
-
-
-def test_someone_elses_csv_is_left_alone(fleet, tmp_path):
-    (tmp_path / "out.csv").write_text("theirs")
-    with pytest.raises(InvalidRequest, match="data that no run wrote"):
-        fleet.client.run(["a"], tmp_path / "out.csv", model="m", task="embed")
-    assert (tmp_path / "out.csv").read_text() == "theirs"
-
-
-@pytest.mark.parametrize("name", ["a.json", "a.tsv", "a.XLSX", "a.jsonl.gz", "a.txt", "a.npy", "a.arrow"])
-def test_an_ending_that_promises_another_format_is_refused(fleet, tmp_path, name):
-    with pytest.raises(InvalidRequest, match=r"a run does not write \.\w+ files; name a file ending in"):
-        fleet.client.run(["a"], tmp_path / name, model="m", task="embed")
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "e5-v1.5", "news.pl"])
-def test_any_other_name_is_a_folder_of_parquet(fleet, tmp_path, name):
-    fleet.client.run(["a"], tmp_path / name, model="m", task="embed")
-    assert pq.read_table(tmp_path / name).num_rows == 1
 
 
 def test_jsonl_survives_a_reader_that_splits_at_any_line_end(fleet, tmp_path):

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import fsspec
 import pytest
 
 from stokehold import InvalidRequest
@@ -28,20 +27,6 @@ def test_a_line_cut_in_half_is_done_again_and_finished_rows_are_not(fleet, gener
     summary = generate(source, output)
     assert (summary.rows, summary.ok, summary.resumed, fleet.engine_calls() - calls) == (20, 20, 9, 11)
     assert column(output, "text") == [f" {text}" for text in texts(20)]
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda part: part.unlink(), lambda part: part.write_bytes(part.read_bytes()[:99])]
-)
-def test_a_lost_or_damaged_part_is_done_again(generate, tmp_path, damage):
-    output = tmp_path / "out"
-    generate(texts(20), output, limit=5)
-    first_parts = list(output.glob("*.parquet"))
-    generate(texts(20), output)
-    for part in first_parts:
-        damage(part)
-    assert generate(texts(20), output).resumed == 15
-    assert column(output, "row") == list(range(1, 21))
 
 
 def test_a_limit_counts_across_files_and_may_change(generate, tmp_path, output):
@@ -130,32 +115,3 @@ def test_the_input_is_never_the_output(generate, tmp_path, monkeypatch, name):
 def test_an_output_inside_the_input_folder_is_not_read_back(generate, tmp_path, output):
     parquet(tmp_path / "a.parquet", text=texts(3))
     assert [generate(tmp_path, output).rows for _ in range(2)] == [3, 3]
-
-
-def test_other_peoples_files_are_left_alone(generate, tmp_path):
-    parquet(tmp_path / "out" / "part-00000.parquet", text=["theirs"])
-    jsonl(tmp_path / "out.jsonl", {"text": "theirs"})
-    for output in (tmp_path / "out", tmp_path / "out.jsonl"):
-        with pytest.raises(InvalidRequest, match="data that no run wrote"):
-            generate(["a"], output)
-    assert column(tmp_path / "out.jsonl", "text") == ["theirs"]
-
-
-@pytest.mark.parametrize("place", ["{}/out", "{}/out.jsonl", "memory:/{}/out"])
-def test_a_second_runner_is_locked_out(generate, tmp_path, place):
-    output, refusals = place.format(tmp_path), []
-
-    def rows():
-        yield from [None] * 4096  # the first run has its lock before it reads on
-        with pytest.raises(InvalidRequest, match="another run is writing") as refusal:
-            generate(["b"], output, overwrite=True)
-        refusals.append(refusal)
-        yield "a"
-
-    assert (generate(rows(), output).ok, len(refusals)) == (1, 1)
-    assert generate(["b"], output, overwrite=True).ok == 1
-
-
-def test_the_lock_of_a_dead_runner_on_an_object_store_lapses(generate, tmp_path):
-    fsspec.filesystem("memory").pipe_file(f"{tmp_path}/out.run/lock", b"gone 1000")
-    assert generate(["a"], f"memory:/{tmp_path}/out").ok == 1

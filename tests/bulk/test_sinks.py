@@ -1,6 +1,6 @@
 """Outputs on their own: Arrow tables go in, with no source, step or fleet."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import fsspec
 import numpy as np
@@ -27,10 +27,11 @@ def contents(revision="one", **of_step_a):
     return Contents(SCHEMA, Origin(settings={"task": "steps"}, **given))
 
 
+@contextmanager
 def opened(place, new=None, **mode):
-    output = Output(Place.at(place), Mode(**mode))
-    output.open(new or contents())
-    return closing(output)
+    with closing(Output(Place.at(place), Mode(**mode))) as output:
+        output.open(new or contents())
+        yield output
 
 
 def rows(*keys, schema=SCHEMA, **values):

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from stokehold import InvalidRequest, JobFailed
-from stokehold.bulk.steps.columns.generated import TextColumns
+from stokehold.bulk.steps.columns.generated import SchemaColumns, TextColumns
 from stokehold.bulk.steps.columns.pooled import PoolColumns
 from stokehold_core.jobs.results import RowsResult
 from tests.bulk.command import command
@@ -75,6 +75,15 @@ def answer(fleet, tmp_path):
     return answer
 
 
+def read(schema, *answers):
+    """The rows that these answers give, with no model."""
+    texts = [json.dumps(each) if isinstance(each, dict) else each for each in answers]
+    outputs = [{"text": text, "choices": [{}], "usage": {"completion_tokens": 1}} for text in texts]
+    found = SchemaColumns(schema).read(texts, RowsResult.model_construct(outputs=outputs))
+    errors = list(map(found.errors.get, range(len(texts))))
+    return pa.table(found.typed | {"error": errors}).to_pylist()
+
+
 @pytest.mark.parametrize("schema", [Ticket, Ticket.model_json_schema()], ids=["model", "dict"])
 def test_each_property_becomes_a_typed_column(answer, tmp_path, schema):
     _, (full, least) = answer([FULL, LEAST], schema=schema)
@@ -122,8 +131,8 @@ def test_an_answer_that_does_not_fit_fails_its_row_and_keeps_its_text(answer):
         assert cause in row["error"]
 
 
-def test_a_json_schema_says_where_an_answer_does_not_fit(answer):
-    _, [row] = answer([LEAST | {"team": "sales"}], schema=Ticket.model_json_schema())
+def test_a_json_schema_says_where_an_answer_does_not_fit():
+    [row] = read(Ticket.model_json_schema(), LEAST | {"team": "sales"})
     assert "$.team: 'sales' is not one of" in row["error"]
 
 
@@ -153,10 +162,10 @@ class Person(pydantic.BaseModel):
         return len(self.name)
 
 
-def test_columns_hold_what_a_pydantic_model_makes_of_the_answer(answer):
-    _, [row] = answer([{"Name": " ada ", "team": "BUGS", "homes": [{"city": "York"}]}], schema=Person)
+def test_columns_hold_what_a_pydantic_model_makes_of_the_answer():
+    [row] = read(Person, {"Name": " ada ", "team": "BUGS", "homes": [{"city": "York"}]})
     made = {"Name": "Ada", "team": "bugs", "homes": [{"city": "York", "country": "UK"}], "tags": ["new"]}
-    assert row == row | made | {"letters": 3, "error": None}
+    assert row == made | {"letters": 3, "error": None}
 
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
@@ -223,9 +232,8 @@ DOG = having(kind={"const": "dog"}, tricks=NUMBER | {"default": 0})
         ),
     ],
 )
-def test_columns_hold_what_a_json_schema_makes_of_the_answer(answer, schema, given, made):
-    _, [row] = answer([given], schema=schema)
-    assert row == row | made | {"error": None}
+def test_columns_hold_what_a_json_schema_makes_of_the_answer(schema, given, made):
+    assert read(schema, given) == [made | {"error": None}]
 
 
 def test_a_run_stops_when_max_tokens_cuts_every_answer_short(answer):
