@@ -127,11 +127,19 @@ def test_a_request_that_cannot_ride_takes_one_step_a_pass_while_the_others_take_
     assert len(engine.answers["crowd-0"]) > 9 * STEPS
 
 
-def test_a_few_requests_take_no_bursts(start):
-    engine = start()
-    crowd(engine, 15, max_tokens=30)
+@pytest.mark.parametrize(
+    ("priority", "seconds_later", "bursts"),
+    [(stand_in.BULK, 0, False), (stand_in.BULK, 1, True), (3, 1, False)],
+)
+def test_a_few_requests_take_bursts_only_at_the_end_of_bulk_work(
+    start, monkeypatch, priority, seconds_later, bursts
+):
+    engine, clock = start(), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("stokehold_worker.engine.vllm.decode.pace.time", clock)
+    engine.add("it", prompt(0), max_tokens=30, priority=priority)
+    clock.monotonic = lambda: seconds_later
     engine.finish()
-    assert not engine.bursts
+    assert (engine.answers["it"], bool(engine.bursts)) == (right_answer(prompt(0), 30), bursts)
 
 
 def test_an_urgent_request_waits_for_no_new_burst(start):

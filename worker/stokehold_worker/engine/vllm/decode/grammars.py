@@ -1,14 +1,18 @@
-"""The grammars of a burst's riders. They all advance in one call, while the GPU runs the next step."""
+"""The grammars of a burst's riders. They advance on several cores, while the GPU runs the next step."""
 
-from itertools import compress
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, compress
 from typing import Any
 
 import xgrammar
+from more_itertools import chunked
 from vllm.v1.core.sched.output import GrammarOutput
 
 from stokehold_worker.engine.vllm.decode.scheduler import Burst
 
 _THREADS = 4
+_PER_THREAD = 128  # matchers; each takes about 20 µs for a token, and needs no GIL meanwhile
+_accepting = ThreadPoolExecutor(_THREADS, "grammar")
 
 
 class Grammars:
@@ -29,8 +33,9 @@ class Grammars:
 
     def accept(self, tokens: list[int]) -> None:
         """One for each request of the batch."""
-        own = [tokens[row] for row in self._open]
-        self._keep(self._batch.batch_accept_token(list(self._open.values()), own))
+        matchers = chunked(self._open.values(), _PER_THREAD)
+        own = chunked([tokens[row] for row in self._open], _PER_THREAD)
+        self._keep(list(chain(*_accepting.map(self._batch.batch_accept_token, matchers, own))))
         self._accepted.update(self._names[row] for row in self._open)
 
     def _keep(self, flags: list[bool]) -> None:

@@ -19,7 +19,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_worker.engine.vllm.decode.coverage import why_no_bursts
-from stokehold_worker.engine.vllm.decode.pace import FEWEST_RIDERS, Pace
+from stokehold_worker.engine.vllm.decode.pace import Pace
 
 
 @dataclass
@@ -46,8 +46,7 @@ class BurstScheduler(AsyncScheduler):
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
-        if _is_interactive(request):
-            self.pace.interactive_began()
+        self.pace.began(_is_interactive(request))
 
     def _free_request(self, request: Any, *args: Any, **options: Any) -> Any:
         if _is_interactive(request):
@@ -58,7 +57,8 @@ class BurstScheduler(AsyncScheduler):
         return self._burst() or self._ordinary_step(*args, **options)
 
     def _ordinary_step(self, *args: Any, **options: Any) -> Any:
-        self.num_lookahead_tokens = self.pace.steps() if len(self.requests) >= FEWEST_RIDERS else 0
+        are_enough = len(self.requests) >= self.pace.fewest_riders()
+        self.num_lookahead_tokens = self.pace.steps() if are_enough else 0
         step = super().schedule(*args, **options)
         prompts_are_left = step.total_num_scheduled_tokens == self.max_num_scheduled_tokens
         if self.num_lookahead_tokens and not prompts_are_left:
@@ -70,7 +70,7 @@ class BurstScheduler(AsyncScheduler):
         steps = min(self.num_lookahead_tokens, self.pace.steps())
         running = filter(None, map(self.requests.get, names))
         riders = [request for request in running if self._can_ride(request, steps)]
-        if not steps or len(riders) < FEWEST_RIDERS or self._holds_up_an_urgent_request(riders):
+        if not steps or len(riders) < self.pace.fewest_riders() or self._holds_up_an_urgent_request(riders):
             return None
         # Those that cannot ride wait meanwhile, so the more they are, the shorter the burst.
         steps = math.ceil(steps * len(riders) / len(self.running))

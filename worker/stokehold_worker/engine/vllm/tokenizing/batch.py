@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,20 +42,24 @@ _INLINE_CHARACTERS = 2048  # so little is tokenised sooner than another process 
 _CHUNK_CHARACTERS = 100_000  # an urgent request may wait for one chunk; smaller ones cost the loop more
 LONGEST_TEXT = 1_000_000  # characters; `Tokens.fit` cuts or refuses a longer one unread
 _MESSAGE_CHARACTERS = 256  # so many take about as long to tokenise as a message does to render
-_MOST_PROCESSES = 12
+_MOST_PROCESSES, _MOST_FOR_A_GENERATOR = 12, 6
 
 
 class BatchTokenizer:
     """Uses our own processes if they give vLLM's ids at start, and otherwise vLLM's tokenizer on threads."""
 
-    def __init__(self, reference: tokens.Tokens, on_gpu: bool) -> None:
+    def __init__(self, reference: tokens.Tokens, on_gpu: bool, for_generator: bool = False) -> None:
         self.chunks_done = 0
         self._reference = reference
         self._own: tuple[TextTokenizer, TokenizerPool] | None = None
         spare_cores = len(os.sched_getaffinity(0)) * 3 // 4 if on_gpu else 1
+        size = min(max(spare_cores, 1), _MOST_FOR_A_GENERATOR if for_generator else _MOST_PROCESSES)
         for rules in _rules_to_try(reference.tokenizer):
             if tokenizer := self._checked(rules):
-                self._own = tokenizer, TokenizerPool(rules, min(max(spare_cores, 1), _MOST_PROCESSES))
+                pool = TokenizerPool(replace(rules, has_chats=for_generator), size)
+                if on_gpu and for_generator:  # or the first long prompt would wait seconds for it
+                    pool.start_one()
+                self._own = tokenizer, pool
                 logger.info("texts are tokenised in processes%s", ", word by word" if rules.by_word else "")
                 break
         else:

@@ -52,11 +52,14 @@ class TokenizerPool:
         await asyncio.gather(*self._servers, return_exceptions=True)
         self._fail_waiting(RuntimeError("the tokenisers are closed"))
 
+    def start_one(self) -> None:
+        server = asyncio.create_task(self._serve())
+        self._servers.add(server)
+        server.add_done_callback(self._ended)
+
     def _grow(self) -> None:
         if len(self._servers) < min(self._size, self._waiting.qsize()):
-            server = asyncio.create_task(self._serve())
-            self._servers.add(server)
-            server.add_done_callback(self._ended)
+            self.start_one()
 
     def _ended(self, server: asyncio.Task[None]) -> None:
         self._servers.remove(server)

@@ -32,7 +32,7 @@ class PromptTokenizer:
     def __init__(self, tokens: Tokens, renderer: Any) -> None:
         """`renderer` is what vLLM's chat handler renders with."""
         self._tokens, self._renderer = tokens, renderer
-        self._batches = BatchTokenizer(tokens, on_gpu=not current_platform.is_cpu())
+        self._batches = BatchTokenizer(tokens, on_gpu=not current_platform.is_cpu(), for_generator=True)
         self._template_for = lru_cache(maxsize=16)(self._template)
         self._renders_chats = False
 

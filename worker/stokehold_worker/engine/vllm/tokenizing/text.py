@@ -33,6 +33,7 @@ class TextRules:
     tokenizer: str  # as in tokenizer.json
     side: Literal["left", "right"] = "right"
     by_word: bool = False  # a text's tokens are those of its words, one after another
+    has_chats: bool = False  # a process then loads what renders them before it takes work
 
 
 class ChatTemplate(NamedTuple):
@@ -83,6 +84,8 @@ class _WordCache(dict[str, bytes]):
 class TextTokenizer:
     def __init__(self, rules: TextRules) -> None:
         self._rules = rules
+        if rules.has_chats:
+            _rendered([], "", {}, takes_parts=False)
         self._tokenizer = tokenizer = Tokenizer.from_str(rules.tokenizer)
         tokenizer.no_padding()
         tokenizer.no_truncation()
