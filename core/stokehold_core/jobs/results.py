@@ -4,6 +4,7 @@ from functools import cached_property
 from operator import not_
 from typing import TYPE_CHECKING, Any, Literal
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from stokehold_core.jobs.errors import ErrorCode
@@ -131,6 +132,7 @@ class RowsResult(EmbedResult):
 
     embed: `vectors` has a row for each input; those in `errors` hold no meaning.
     generate and pool: `outputs` has the result's own fields (with `usage`) for each input, or None.
+    Its `prompt_logprobs` may be JSON text, which a run can store without the cost of parsing it.
     """
 
     stored_vectors: Any = Field(None, alias="vectors", repr=False)
@@ -139,6 +141,13 @@ class RowsResult(EmbedResult):
     errors: dict[int, Failure] = Field(default_factory=dict)
     prompt_tokens: list[int]
     truncated: list[int] = Field(default_factory=list)  # the rows that were cut to fit
+
+
+def with_parsed_logprobs(output: dict[str, Any] | None) -> dict[str, Any] | None:
+    """One of a bulk task's outputs, as a single job's result has it."""
+    if output and isinstance(text := output.get("prompt_logprobs"), str):
+        return output | {"prompt_logprobs": orjson.loads(text)}
+    return output
 
 
 def parse_result(stored: dict[str, Any]) -> Result:
