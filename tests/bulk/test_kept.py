@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import time
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
+from stokehold.bulk.batch import ERROR, IDENTITY
+from stokehold.bulk.places import Place
+from stokehold.bulk.sinks.checkpoint import Origin
+from stokehold.bulk.sinks.output import Contents, Mode, Output
+from stokehold.bulk.steps.keep import Keep, kept_types
+from tests.bulk.alone import open_source
 from tests.bulk.files import column, jsonl, parquet, records
 
 OUTPUTS = ["out", "out.jsonl", "out.csv"]
@@ -35,8 +42,16 @@ def new_folder(tmp_path_factory):
     return lambda: tmp_path_factory.mktemp("kept")
 
 
-def keep(fleet, source, output, name="x"):
-    fleet.client.run(source, output, model="m", task="embed", keep=name)
+def keep(data, output, name="x"):
+    """From a source through the one step to a sink."""
+    source, sink = open_source(data), Output(Place.at(output), Mode())
+    types = kept_types([name], source.columns, source.schemas, source.preview, typed=sink.is_typed)
+    step = Keep({name: pa.field(name, types[name])})
+    with closing(sink):
+        sink.open(Contents(pa.schema([*IDENTITY, *step.adds, ERROR]), Origin(settings={})))
+        for batch in step.apply(source.batches([name])):
+            sink.write(batch.table)
+        sink.finish(source.total, is_whole=True)
     values = column(output, name)
     if output.is_dir() and pq.read_table(output).schema.field(name).type == pa.json_():
         return [value and json.loads(value) for value in values]
@@ -74,9 +89,9 @@ def assert_unchanged(found, values, output):
 @example(values=[{"a": 1.5}, {"a": True}])
 @example(values=[2**53 + 1, 1.5])
 @example(values=["a\r\nb"])
-def test_values_from_python_come_out_as_they_went_in(fleet, new_folder, output, values):
+def test_values_from_python_come_out_as_they_went_in(new_folder, output, values):
     rows = [{"text": "a", "x": value} for value in values]
-    assert_unchanged(keep(fleet, rows, new_folder() / output), values, output)
+    assert_unchanged(keep(rows, new_folder() / output), values, output)
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
@@ -85,11 +100,11 @@ def test_values_from_python_come_out_as_they_went_in(fleet, new_folder, output, 
 @example(files=[[2**64, 2**64 + 1]])
 @example(files=[[1.5, True]])
 @example(files=[[2**53 + 1], [1.5]])
-def test_values_from_jsonl_files_come_out_as_they_went_in(fleet, new_folder, output, files):
+def test_values_from_jsonl_files_come_out_as_they_went_in(new_folder, output, files):
     folder = new_folder()
     for number, values in enumerate(files):
         jsonl(folder / f"{number}.jsonl", *({"text": "a", "x": value} for value in values))
-    assert_unchanged(keep(fleet, folder, new_folder() / output), [*itertools.chain(*files)], output)
+    assert_unchanged(keep(folder, new_folder() / output), [*itertools.chain(*files)], output)
 
 
 SHARDS = [
@@ -111,12 +126,12 @@ SHARDS = [
 @given(shards=st.lists(st.sampled_from(SHARDS), min_size=1, max_size=3))
 @example(shards=[SHARDS[4], SHARDS[6]])
 @example(shards=[SHARDS[6], SHARDS[7]])
-def test_values_from_unlike_parquet_shards_come_out_as_they_went_in(fleet, new_folder, output, shards):
+def test_values_from_unlike_parquet_shards_come_out_as_they_went_in(new_folder, output, shards):
     folder = new_folder()
     for number, shard in enumerate(shards):
         parquet(folder / f"{number}.parquet", text=["a"] * len(shard), x=shard)
     values = [value for shard in shards for value in shard.to_pylist()]
-    assert_unchanged(keep(fleet, folder, new_folder() / output), values, output)
+    assert_unchanged(keep(folder, new_folder() / output), values, output)
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
@@ -128,21 +143,19 @@ def test_shards_of_nulls_then_strings_then_a_dictionary_give_plain_text(fleet, t
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
-def test_a_quoted_line_end_in_a_csv_is_kept(fleet, tmp_path, output):
+def test_a_quoted_line_end_in_a_csv_is_kept(tmp_path, output):
     (tmp_path / "a.csv").write_bytes(b'text,x\r\na,"one\r\ntwo"\r\nb,"one\rtwo"\r\n')
-    assert keep(fleet, tmp_path / "a.csv", tmp_path / output) == ["one\r\ntwo", "one\rtwo"]
+    assert keep(tmp_path / "a.csv", tmp_path / output) == ["one\r\ntwo", "one\rtwo"]
 
 
-def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_column(
-    fleet, tmp_path, request
-):
+def test_objects_with_keys_of_their_own_are_json_text_at_the_cost_of_any_other_column(tmp_path, request):
     gc.disable()  # one full collection can take longer than either run
     request.addfinalizer(gc.enable)
 
     def cpu_seconds(name, metas):
         source = jsonl(tmp_path / f"{name}.jsonl", *({"text": None, "x": meta} for meta in metas))
         before = time.process_time()
-        assert keep(fleet, source, tmp_path / name) == metas
+        assert keep(source, tmp_path / name) == metas
         return time.process_time() - before
 
     alike = cpu_seconds("alike", [{"key": number} for number in range(10_000)])

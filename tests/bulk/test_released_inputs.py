@@ -32,6 +32,7 @@ MISREAD = {
         "changed the quotes, spaces or line ends in row 1",
     ),
     "stripped.tsv": ('id\ttext\n1\t"Hi" she said\n', "changed the quotes, spaces or line ends in row 1"),
+    "blank.tsv": ('id\ttext\n"" \n1\ta\n', "changed the quotes, spaces or line ends in row 1"),
     "crlf.csv": ('id,text\r\n1,a\r\n2,"b\r\nb"\r\n', "changed the quotes, spaces or line ends in row 2"),
     "unclosed.csv": ('id,text\n1,"a\n2,b\n3,c', "a quote in the row on line 2 does not close"),
     "ids.jsonl": (

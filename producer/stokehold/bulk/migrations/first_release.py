@@ -13,7 +13,7 @@ from stokehold.bulk.sources.file import File
 from stokehold.bulk.sources.isolated.titles import HEADER_LINES
 from stokehold.bulk.sources.lines import JsonReader
 from stokehold.bulk.sources.reader import explaining
-from stokehold.bulk.sources.tables.csv import CsvReader
+from stokehold.bulk.sources.tables.csv import CsvReader, is_blank
 from stokehold.bulk.sources.tables.csv_header import DELIMITERS
 
 READER_VERSION = 2
@@ -59,7 +59,8 @@ def _csv_fault(reader: CsvReader, columns: list[str]) -> str | None:
         (old, *rest), new = csv.reader(lines, delimiter=delimiter), record.cells or []
         if header.is_padded and len(new) == len(header.columns):  # it unpadded even the inside of quotes
             old = [cell.lstrip(" ").replace("\r", "") for cell in new]
-        if rest != [[]] or len(old) != len(new) or any(old[at] != new[at] for at in used if at < len(new)):
+        is_same_row = rest == [[]] and len(old) == len(new) and not is_blank(old, len(header.columns))
+        if not is_same_row or any(old[at] != new[at] for at in used if at < len(new)):
             return f"it changed the quotes, spaces or line ends in row {number}"
     return None
 
