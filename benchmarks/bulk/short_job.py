@@ -4,9 +4,8 @@
     python -m benchmarks.bulk.short_job --model GENERATOR --rows 200 --timeline
 
 An embedder's script uses sentence-transformers, and a generator's `LLM.chat`, uncompiled, as suits a short
-job. A first start finds vLLM's, Triton's and Inductor's caches empty. Each side first runs once off the
-clock, so that both find their files in memory and their bytecode compiled. It fails unless both gave the same
-vectors, or read and wrote as many tokens.
+job. A first start finds vLLM's, Triton's and Inductor's caches empty, and a later one as the first left
+them. It fails unless both sides gave the same vectors, or read and wrote as many tokens.
 """
 
 import argparse
@@ -70,7 +69,7 @@ class Job:
         self.commands = {"Stokehold": ours, "script": theirs}
 
     def run(self, side: str, cache: str, **variables: str) -> float:
-        env = os.environ | {name: str(self.folder / side / cache / name) for name in _CACHES} | variables
+        env = os.environ | {name: str(self.folder / "caches" / cache / name) for name in _CACHES} | variables
         env |= {"STOKEHOLD_DATA_DIR": str(self.folder), "STOKEHOLD_REDIS_URL": "", "STOKEHOLD_URL": ""}
         command, began = [sys.executable, *map(str, self.commands[side])], time.perf_counter()
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
@@ -116,19 +115,17 @@ def main() -> None:
     report, seconds = Report(args.output), defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="stokehold-short-") as folder:
         job = Job(args, Path(folder))
-        report.add("off the clock", {side: round(job.run(side, "warm"), 1) for side in job.commands})
-        job.check_same_work()
         for number in range(args.rounds):
-            for start, cache in (("first", f"new-{number}"), ("later", "warm")):
-                for side in job.commands:
-                    seconds[start, side].append(round(job.run(side, cache), 2))
+            seconds["script"].append(round(job.run("script", "script"), 2))
+            for start in ("first start", "later start"):
+                seconds[start].append(round(job.run("Stokehold", str(number)), 2))
                 job.check_same_work()
-        for start in ("first", "later") if args.rounds else ():
-            ours, theirs = (seconds[start, side] for side in job.commands)
-            report.add(f"{start} start, seconds", {"Stokehold": ours, "script": theirs})
-            report.add(f"{start} start, pace", statistics.median(theirs) / statistics.median(ours))
+            report.add("seconds", dict(seconds))
+        for start in ("first start", "later start") if args.rounds else ():
+            pace = statistics.median(seconds["script"]) / statistics.median(seconds[start])
+            report.add(f"{start}, pace", pace)
         if args.timeline:
-            for side, cache in (("script", "warm"), ("Stokehold", "empty"), ("Stokehold", "warm")):
+            for side, cache in (("script", "script"), ("Stokehold", "timeline"), ("Stokehold", "timeline")):
                 job.print_timeline(side, cache, args.timeline)
 
 

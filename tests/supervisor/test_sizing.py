@@ -53,6 +53,18 @@ def test_a_long_run_gets_every_free_gpu_at_full_pace(start):
     assert not any(one.model.engine.get("enforce_eager") for one in found) and found[0].model.fast_decode
 
 
+def test_beside_other_programs_a_model_takes_what_is_free_of_the_emptiest_gpu(start):
+    def memory(*used, **table):
+        gpus = [Gpu(str(index), f"GPU-{index}", 100 * GIB, gib * GIB) for index, gib in enumerate(used)]
+        [one] = start(gpus, m=(MINILM, SHORT, table))["m"]
+        return one.gpus[0].id, one.model.engine.get("gpu_memory_utilization")
+
+    assert memory(1) == ("0", None)
+    assert memory(9) == ("0", 0.88)
+    assert memory(80, 60, 70) == ("1", 0.37)
+    assert memory(60, engine={"gpu_memory_utilization": 0.1}) == ("0", 0.1)
+
+
 def test_the_same_input_is_longer_for_a_larger_model_or_a_smaller_card(start):
     work = {"prompt_tokens": 900_000}
     assert ids(start(cards(8), m=(SMOL, work))["m"]) == ["0"]

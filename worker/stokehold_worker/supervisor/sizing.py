@@ -11,6 +11,7 @@ from stokehold_core.settings.model import ModelSettings, Workload
 from stokehold_worker.supervisor.assignment import assign, fewest_replicas, gpus_per_replica, is_free
 from stokehold_worker.supervisor.gpus import Gpu
 from stokehold_worker.supervisor.host import Host
+from stokehold_worker.supervisor.memory import MEMORY, VLLM_DEFAULT
 from stokehold_worker.supervisor.model_size import ModelSize, estimate
 
 # An H100's pace, from docs/benchmarks.md: seconds for each token, and for each token and parameter.
@@ -23,7 +24,9 @@ _COMPILE_SECONDS = 15  # compiling and graphs take about 40 s the first time, an
 _GPU_SECONDS = 10  # the least work for a GPU; they all load at once
 _REPLICA_SECONDS = 30  # further replicas on a GPU load only after the first
 _PROCESS_BYTES = 3 * 2**30  # of an engine on the CPU, beside its weights
+_USABLE = 0.97  # of a GPU's memory. vLLM refuses to start if it is told to take more than is free
 _SHARE = "run"
+_QUICK_START = {"enforce_eager": True, "renderer_num_workers": 1}  # each renderer copies the tokenizer
 _OWN_SPEED_SETTINGS = {"enforce_eager", "compilation_config", "optimization_level", "cudagraph_capture_sizes"}
 
 
@@ -43,7 +46,9 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
     unplaced = [work for work in works if work.model.gpus is None and not work.model.share]
     given = assign([m for m in models if m.gpus is not None or m.share], gpus, {})
     taken = {gpu for own in given.values() for gpu in own}
-    free = [index for index, gpu in enumerate(gpus) if gpu not in taken and is_free(gpu)]
+    left = [index for index, gpu in enumerate(gpus) if gpu not in taken]
+    emptiest = sorted(left, key=lambda index: _used_share(gpus[index]))[:1]
+    free = [index for index in left if is_free(gpus[index])] or emptiest
     if gpus:
         all_fit = sum(_least_gpus([work]) for work in unplaced) <= len(free)
     else:
@@ -56,7 +61,18 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
     for work in works:
         own_gpus = changes[work.model.name].get("gpus", work.model.gpus)
         changes[work.model.name] |= _speed_ups(work, own_gpus if gpus else [])
+    for [work, *others] in groups:
+        own = changes[work.model.name]
+        used = max((_used_share(gpus[index]) for index in own.get("gpus", ())), default=0)
+        if used > _USABLE - VLLM_DEFAULT and not others and work.model.backend == "vllm":
+            own["engine"] = {MEMORY: round(max(0.01, _USABLE - used), 2)} | own.get(
+                "engine", work.model.engine
+            )
     return [model.model_copy(update=changes.get(model.name)) for model in models]
+
+
+def _used_share(gpu: Gpu) -> float:
+    return gpu.used / gpu.memory if gpu.memory else 0
 
 
 def _estimate(model: ModelSettings, workload: Workload, gpus: Sequence[Gpu]) -> _Work:
@@ -114,7 +130,7 @@ def _speed_ups(work: _Work, gpus: list[int | str] | str | None) -> dict[str, Any
         changes["replicas"] = places if work.is_known and work.seconds < _REPLICA_SECONDS * places else "auto"
     is_short = work.is_known and work.eager_loss < _COMPILE_SECONDS * places
     if is_short and model.backend == "vllm" and _OWN_SPEED_SETTINGS.isdisjoint(model.engine):
-        changes["engine"] = model.engine | {"enforce_eager": True}
+        changes["engine"] = _QUICK_START | model.engine
         changes["fast_decode"] = model.fast_decode and "fast_decode" in model.model_fields_set
         if gpus == []:  # a longer run gains more from the allocator that only a later process can preload
             changes["env"] = {"STOKEHOLD_EARLY_IMPORT": "1", "TORCHDYNAMO_DISABLE": "1"} | model.env

@@ -1,0 +1,1 @@
+"""Every command and interface, beside the plain script that a user would write instead."""
