@@ -85,7 +85,7 @@ def test_the_weight_files_outweigh_a_config_in_unknown_words(folder, tmp_path):
             sparse.truncate(int(size))
     [only] = placed(model, cards())
     assert "about 21.8B parameters" in only.choice
-    assert len(placed(model, cards(), engine={"load_format": "dummy"})) == 3
+    assert len(placed(model, cards(), engine={"load_format": "dummy"})) == 2
 
 
 @pytest.mark.vllm
@@ -97,12 +97,12 @@ def test_a_model_on_the_hub_is_sized_by_its_listing():
 @pytest.mark.parametrize(
     ("config", "gpus", "host", "table", "count", "reason"),
     [
-        (SMOL, cards(), HOST, {}, 3, "about 134M parameters"),
+        (SMOL, cards(), HOST, {}, 2, "about 134M parameters"),
         (SMOL, cards(), HOST, {"fast_decode": False}, 7, "2 of the host's 16 cores"),
         (SMOL, cards(), Host(64, 512 * GIB), {"fast_decode": False}, 8, "about 134M parameters"),
         (SMOL, cards(), Host(2, 512 * GIB), {}, 1, "2 cores"),
-        (SMOL, cards(), Host(64, 16 * GIB), {}, 2, "of the host's 16 GiB"),
-        (SMOL, cards(gib=24), HOST, {}, 2, "8 GiB of the GPU's 24 GiB"),
+        (SMOL, cards(), Host(64, 16 * GIB), {"fast_decode": False}, 2, "of the host's 16 GiB"),
+        (SMOL, cards(gib=24), HOST, {"fast_decode": False}, 2, "8 GiB of the GPU's 24 GiB"),
         (QWEN, cards(), HOST, {"fast_decode": False}, 3, "of the GPU's 80 GiB"),
         (QWEN, cards(gib=140), HOST, {}, 2, "about 596M parameters"),
         (QWEN, cards(gib=16), HOST, {}, 1, "of the GPU's 16 GiB"),

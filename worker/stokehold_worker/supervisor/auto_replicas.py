@@ -21,7 +21,7 @@ PACKED = "one engine on the packed path fills a GPU"  # a guess, until an engine
 _GIB = 2**30
 # More engines than these would only wait for the GPU. One that decodes in bursts needs far less Python.
 _ENGINES_BELOW_PARAMETERS = {0.3e9: 8, 0.8e9: 4, 2e9: 2}
-_BURSTING_ENGINES_BELOW_PARAMETERS = {0.3e9: 3, 0.8e9: 2}
+_BURSTING_ENGINES_BELOW_PARAMETERS = {0.8e9: 2}
 
 _CORES_EACH = 2  # a worker's process and its engine's
 _CORES_KEPT = 2  # for Redis and the clients
