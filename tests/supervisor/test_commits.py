@@ -5,6 +5,8 @@ import pytest
 from stokehold import StokeholdError
 from stokehold_core.connection import connect
 from stokehold_core.settings.model import ModelSettings
+from stokehold_worker.engine.pooling.pipeline import read_pipeline
+from stokehold_worker.engine.vllm.source import Source
 from stokehold_worker.supervisor.commits import at_commit, branch_of
 from tests.supervisor.hub import MODEL, Hub
 from tests.supervisor.live import apply
@@ -86,3 +88,10 @@ def test_only_a_branch_or_tag_on_the_hub_is_held(table, branch):
 def test_another_repositorys_tokenizer_is_not_looked_for_at_the_models_commit():
     model = ModelSettings(name="m", model=MODEL, engine={"tokenizer": "acme/tokenizer"})
     assert at_commit(model, "a" * 40).engine["tokenizer_revision"] == "main"
+
+
+def test_a_file_that_a_mirror_answers_with_a_plain_404_is_missing_and_no_outage(hub, monkeypatch, tmp_path):
+    hub.push()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    model = ModelSettings(name="m", model=MODEL, env={"HF_ENDPOINT": hub.url})
+    assert not read_pipeline(model, Source()).modules
