@@ -1,11 +1,16 @@
-"""A seeded chaos run. It exits with 1 if the checker finds a violation."""
+"""A seeded chaos run. It exits with 1 if the checker finds a violation.
+
+`--mode hosts` runs on three network namespaces, and needs root and nftables.
+"""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import get_args
@@ -15,6 +20,7 @@ import uvloop
 
 from benchmarks.chaos.checker import Job, check
 from benchmarks.chaos.fleet import Mode
+from benchmarks.chaos.network import Network
 from benchmarks.chaos.run import Evidence, Plan, run
 from benchmarks.support.common import Report
 
@@ -32,15 +38,20 @@ def main() -> int:
     keep, report = arguments.pop("keep"), Report(arguments.pop("output"))
 
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="stokehold-chaos-") as folder:
-        evidence = uvloop.run(run(Plan(**arguments), (keep or Path(folder)).resolve()))
+    plan = Plan(**arguments)
+    with tempfile.TemporaryDirectory(prefix="stokehold-chaos-") as folder, ExitStack() as made:
+        network = made.enter_context(Network()) if plan.mode == "hosts" else None
+        if network:
+            os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
+            made.enter_context(network.office.entered())
+        evidence = uvloop.run(run(plan, (keep or Path(folder)).resolve(), network))
     operator = evidence.operator
-    found = check(
-        evidence.jobs, evidence.faults + operator.changes, evidence.lasting_keys, evidence.processes
-    )
-    found |= {"untouched model restarted": operator.restarted, "change not applied": operator.not_applied}
-    if missing := operator.pending:
-        found["change not applied"].append(f"{missing} were still open at the end")
+    faults = evidence.faults + (operator.changes if operator else [])
+    found = check(evidence.jobs, faults, evidence.lasting_keys, evidence.processes)
+    if operator:
+        found |= {"untouched model restarted": operator.restarted, "change not applied": operator.not_applied}
+        if missing := operator.pending:
+            found["change not applied"].append(f"{missing} were still open at the end")
 
     report.add("plan", arguments)
     report.add("seconds", round(time.monotonic() - started))
@@ -61,11 +72,17 @@ def _describe(evidence: Evidence, report: Report) -> None:
     report.add("calls refused while Redis was away", evidence.refusals)
     report.add("faults", len(evidence.faults))
     report.add("faults by kind", dict(sorted(Counter(fault.kind for fault in evidence.faults).items())))
-    changes = Counter(change.kind for change in evidence.operator.changes)
-    report.add("applies", changes.total())
-    report.add("applies by kind", dict(sorted(changes.items())))
-    report.add("applies that a fault interrupted, and that were made again", evidence.operator.interrupted)
-    report.add("untouched workers watched through an apply", evidence.operator.watched)
+    report.add("faults that no packet or submit met", evidence.missed)
+    report.add(
+        "results dropped after they were read",
+        sum(job.outcomes[-1].state == "dropped" for job in jobs if job.outcomes),
+    )
+    if operator := evidence.operator:
+        changes = Counter(change.kind for change in operator.changes)
+        report.add("applies", changes.total())
+        report.add("applies by kind", dict(sorted(changes.items())))
+        report.add("applies that a fault interrupted, and that were made again", operator.interrupted)
+        report.add("untouched workers watched through an apply", operator.watched)
     report.add("outcomes", dict(Counter(map(_ending, jobs)).most_common()))
     report.add("reruns", sum(max(0, (job.attempts or 0) - 1) for job in jobs))
     report.add("stream resets", sum(job.streams[0].count(None) for job in jobs if job.streams))

@@ -19,7 +19,8 @@ VIOLATIONS = (
 
 # There is one of these for a fleet or a model, however many jobs pass.
 _FLEET_KEYS = re.compile(
-    r"stokehold:(models|registered|removed|(chord-)?scan|workers|clock|failed|(model|samples|history):.+)"
+    r"stokehold:(models|registered|removed|(chord-)?scan|workers|clock|failed|memory|read)"
+    r"|stokehold:(model|samples|history):.+"
     r"|_kombu\.binding.+"
 )
 _DEATHS_OF_A_KILLER = 3
@@ -29,7 +30,7 @@ Event = str | None  # a piece of text, or a reset
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    state: str  # "succeeded", "unknown", or an error's code
+    state: str  # "succeeded", "unknown", "dropped", or an error's code
     answer: str = ""  # a word may end in "~" and the signature of the attempt that wrote it
     stamp: object = None  # whatever else tells two attempts apart
 
@@ -75,11 +76,14 @@ def check(
 def _violations(
     job: Job, by_id: Mapping[str, Job], faults: Sequence[Fault], calm_until: float
 ) -> Iterator[str]:
-    if job.ended_at is None or any(outcome.state == "unknown" for outcome in job.outcomes):
+    states = [outcome.state for outcome in job.outcomes]
+    if job.ended_at is None or "unknown" in states or states[0] == "dropped":
         yield "lost"
         return
     outcome, sources = job.outcomes[0], [by_id[id].outcomes[0] for id in job.follows if by_id[id].outcomes]
-    if len(set(job.outcomes)) > 1:
+    # A full Redis may drop a result that has been read.
+    later = {one for one in job.outcomes if not (one.state == "dropped" and outcome.state == "succeeded")}
+    if len(later) > 1:
         yield "two outcomes"
     if outcome.state == "succeeded":
         passed_on = not job.follows or outcome.answer == "".join(source.answer for source in sources)

@@ -16,6 +16,8 @@ from stokehold import (
     JobCancelled,
     JobExpired,
     JobFailed,
+    QueueFull,
+    ResultDropped,
     ResultTimeout,
     Unavailable,
     UnknownJob,
@@ -26,16 +28,17 @@ from stokehold_worker.engine.interface import Context
 
 T = TypeVar("T")
 
-_ENDINGS = {JobCancelled: "cancelled", JobExpired: "expired", UnknownJob: "unknown"}
+_ENDINGS = {JobCancelled: "cancelled", JobExpired: "expired", UnknownJob: "unknown", ResultDropped: "dropped"}
 _REREAD_AT_ONCE = 1000
+_FULL_SECONDS = 1
 
 
 class App:
-    def __init__(self, redis_url: str) -> None:
+    def __init__(self, redis_url: str, gateway_url: str | None = None, api_key: str | None = None) -> None:
         self.jobs: list[Job] = []
-        self.refusals = 0
+        self.refusals = self.refusals_as_full = 0
         self._url = redis_url
-        self._client = AsyncClient(redis_url)
+        self._client = AsyncClient(gateway_url or redis_url, api_key=api_key)
         self._open: dict[str, Job] = {}
         self._reference = FakeEngine(FakeOptions())
 
@@ -60,8 +63,13 @@ class App:
     async def read_again(self) -> None:
         """As another process would, long after."""
         await self._client.close()
+        await self._reread([job for job in self.jobs if job.outcomes])
+
+    async def read_the_latest_again(self) -> None:
+        await self._reread([job for job in self.jobs if len(job.outcomes) == 1])
+
+    async def _reread(self, ended: list[Job]) -> None:
         async with AsyncClient(self._url) as client:
-            ended = [job for job in self.jobs if job.outcomes]
             for start in range(0, len(ended), _REREAD_AT_ONCE):
                 jobs = ended[start : start + _REREAD_AT_ONCE]
                 await asyncio.gather(*(_read_again(client.job(job.id), job) for job in jobs))
@@ -98,13 +106,16 @@ class App:
                 return await call()
             except Unavailable:
                 self.refusals += 1
+            except QueueFull:
+                self.refusals_as_full += 1
+                await asyncio.sleep(_FULL_SECONDS)
 
 
 async def _read_again(handle: AsyncJob[Any], job: Job) -> None:
     job.outcomes.append(await _outcome(handle, 0))
     with suppress(UnknownJob, ResultTimeout):
         job.attempts = (await handle.status()).attempts
-        if job.streams:
+        if job.streams and job.outcomes[-1].state != "dropped":
             job.streams.append(await _events(handle, 60))
 
 

@@ -14,7 +14,7 @@ import psutil
 from stokehold.local import LocalSupervisor
 from stokehold_core.processes.embedded import EmbeddedRedis
 
-Mode = Literal["stokehold", "stock", "no-renewal"]
+Mode = Literal["stokehold", "hosts", "stock", "no-renewal"]
 
 HOSTS = (("chat", "chat"), ("chat",), ("left", "right"), ("left", "right"))  # the last two share a device
 VISITOR = "visitor"  # begins the name of a model that `apply` adds and removes
@@ -43,6 +43,8 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 class Fleet:
+    size = sum(map(len, HOSTS))  # workers
+
     def __init__(self, redis: EmbeddedRedis, folder: Path, mode: Mode, lease_seconds: float) -> None:
         self.redis, self.folder, self.mode, self.lease_seconds = redis, folder, mode, lease_seconds
         self.hosts: dict[int, psutil.Process] = {}
@@ -53,6 +55,10 @@ class Fleet:
         self._started: list[subprocess.Popen[bytes]] = []
         self._ever_seen: set[psutil.Process] = set()
         self._numbers = itertools.count()
+
+    def start_all(self) -> None:
+        for host in range(len(HOSTS)):
+            self.start(host)
 
     def start(self, host: int) -> None:
         folder = self.folder / f"host-{host}-{next(self._numbers)}"

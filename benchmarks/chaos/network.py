@@ -6,12 +6,12 @@ inside one, and the machine's own routes and rules are never touched. It needs r
 
 import ctypes
 import os
+import re
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from itertools import pairwise
 from typing import Literal
 
 Direction = Literal["in", "out"]  # as the host that is cut sees it
@@ -72,10 +72,10 @@ class Host:
     @contextmanager
     def cut(
         self, directions: Sequence[Direction], *, port: int | None = None, others: Sequence["Host"] = ()
-    ) -> Iterator[list[int]]:
+    ) -> Iterator[Callable[[], int]]:
         """Silently drops its packets to or from any server on `port`, or to or from `others`.
 
-        The list then gets the number of packets that were dropped.
+        It gives a function that counts the packets dropped so far.
         """
         self._cuts += 1
         table, chains = f"inet cut{self._cuts}", []
@@ -85,12 +85,13 @@ class Host:
             match = f"tcp {far}port {port}" if port else f"ip {far}addr {{ {addresses} }}"
             chains.append(f"chain {hook} {{ type filter hook {hook} priority 0; {match} counter drop; }}")
         self.run("nft -f -", "\n".join([f"table {table} {{", *chains, "}\n"]))
-        dropped: list[int] = []
+
+        def dropped() -> int:
+            return sum(map(int, re.findall(r"packets (\d+)", self.run(f"nft list table {table}"))))
+
         try:
             yield dropped
         finally:
-            words = self.run(f"nft list table {table}").split()
-            dropped.append(sum(int(count) for word, count in pairwise(words) if word == "packets"))
             self.run(f"nft delete table {table}")
 
 

@@ -12,8 +12,11 @@ from typing import Any
 from benchmarks.chaos.changes import Operator
 from benchmarks.chaos.checker import Fault, Job
 from benchmarks.chaos.clients import App
+from benchmarks.chaos.cluster import Cluster, redis_on
+from benchmarks.chaos.cuts import Cutter
 from benchmarks.chaos.faults import Saboteur
 from benchmarks.chaos.fleet import HOSTS, TOKEN_SECONDS, Fleet, Mode
+from benchmarks.chaos.network import Network
 from benchmarks.chaos.plain import PlainApp
 from benchmarks.chaos.workload import PLAIN_JOBS, Order, orders
 from stokehold import Unavailable
@@ -26,6 +29,7 @@ _MAX_OPEN_ORDERS = 10_000
 _MAX_OPEN_CHANGES = 8
 _LONG_JOBS = 8
 _START_SECONDS = 300
+_REDIS_BYTES, _REDIS_BYTES_FOR_A_JOB = 64 * 2**20, 3000  # its limit, where it is to be filled
 
 
 @dataclass(frozen=True)
@@ -47,45 +51,62 @@ class Evidence:
     lasting_keys: list[str]
     processes: list[str]
     refusals: int
-    operator: Operator
+    missed: list[str]  # faults that nobody met
+    operator: Operator | None
 
 
-async def run(plan: Plan, folder: Path) -> Evidence:
-    with EmbeddedRedis(folder / "redis") as redis:
-        fleet = Fleet(redis, folder, plan.mode, plan.lease_seconds)
-        app, plain = App(redis.url), PlainApp(redis.url)
+async def run(plan: Plan, folder: Path, network: Network | None) -> Evidence:
+    """With a network, call it in its office."""
+    limit = {"maxmemory": str(_REDIS_BYTES + _REDIS_BYTES_FOR_A_JOB * plan.jobs)}
+    with redis_on(network.hosts[0], folder, limit) if network else EmbeddedRedis(folder / "redis") as redis:
         async with Store(redis.url) as store:
-            saboteur = Saboteur(fleet, store, app, plan.seed)
-            game = _Run(plan, fleet, store, app, plain, saboteur)
+            game = _Run(plan, folder, network, redis, store)
             try:
                 await game.play()
             finally:
-                processes = fleet.stop(plan.patience)
-            await app.read_again()
-            await plain.read_again()
+                processes = game.fleet.stop(plan.patience)
+            apps = [*game.apps, game.plain]
+            for app in apps:
+                await app.read_again()
             keys = await _lasting_keys(store)
     return Evidence(
-        app.jobs + plain.jobs, saboteur.faults, keys, processes, app.refusals + plain.refusals, game.operator
+        jobs=[job for app in apps for job in app.jobs],
+        faults=game.saboteur.faults,
+        lasting_keys=keys,
+        processes=processes,
+        refusals=sum(app.refusals for app in apps),
+        missed=game.saboteur.missed if isinstance(game.saboteur, Cutter) else [],
+        operator=game.operator,
     )
 
 
 class _Run:
     def __init__(
-        self, plan: Plan, fleet: Fleet, store: Store, app: App, plain: PlainApp, saboteur: Saboteur
+        self, plan: Plan, folder: Path, network: Network | None, redis: EmbeddedRedis, store: Store
     ) -> None:
-        self._plan, self._fleet, self._store = plan, fleet, store
-        self._app, self._plain, self._saboteur = app, plain, saboteur
-        self.operator = Operator(fleet, store, saboteur, plan.seed, self._accept)
+        self._plan, self._store = plan, store
+        self.apps, self.plain = [App(redis.url)], PlainApp(redis.url)
+        self.fleet: Fleet
+        self.saboteur: Saboteur | Cutter
+        self.operator: Operator | None = None
+        if network:
+            self.fleet = cluster = Cluster(network, redis, folder, plan.lease_seconds)
+            self.apps.append(App(redis.url, cluster.gateway_url, cluster.api_key))
+            self.saboteur = Cutter(cluster, store, self.apps, plan.seed)
+        else:
+            self.fleet = Fleet(redis, folder, plan.mode, plan.lease_seconds)
+            self.saboteur = Saboteur(self.fleet, store, self.apps[0], plan.seed)
+            if plan.mode == "stokehold":
+                self.operator = Operator(self.fleet, store, self.saboteur, plan.seed, self._accept)
         self._open: set[asyncio.Task[None]] = set()
         self._news_at = time.monotonic()
         self._errors: list[BaseException] = []
 
     async def play(self) -> None:
-        plan, polling = self._plan, asyncio.create_task(self._plain.poll())
-        for host in range(len(HOSTS)):
-            self._fleet.start(host)
+        plan, polling = self._plan, asyncio.create_task(self.plain.poll())
+        self.fleet.start_all()
         if not await self._comes_true(self._is_up, _START_SECONDS):
-            raise RuntimeError(f"the fleet did not start; its logs are in {self._fleet.folder}")
+            raise RuntimeError(f"the fleet did not start; its logs are in {self.fleet.folder}")
         try:
             # With no fault about, jobs that outlast a lease must run once.
             tokens = int(1.5 * plan.lease_seconds / TOKEN_SECONDS)
@@ -97,38 +118,41 @@ class _Run:
         finally:
             for task in (polling, *self._open):
                 task.cancel()
-        if plan.mode == "stokehold":
+        if plan.mode in ("stokehold", "hosts"):
             await self._comes_true(self._is_settled, plan.patience)
 
     async def _storm(self) -> None:
         """Faults keep step with jobs, so that on a slow machine they still meet a busy fleet."""
         plan, placed, applied = self._plan, _LONG_JOBS, 0
-        applies = plan.applies if plan.mode == "stokehold" else 0
+        operator = self.operator
         supply = orders(plan.seed, plain_only=plan.mode == "stock")
-        for number, kind in enumerate(self._saboteur.schedule(plan.faults)):
+        for number, kind in enumerate(self.saboteur.schedule(plan.faults)):
             start, struck = time.monotonic(), False
             first, last = placed, plan.jobs * (number + 1) // plan.faults
-            while placed < last or not struck or self.operator.pending > _MAX_OPEN_CHANGES:
+            while placed < last or not struck or (operator and operator.pending > _MAX_OPEN_CHANGES):
                 share = min(1, (time.monotonic() - start) / plan.fault_seconds)
                 while placed < first + (last - first) * share:
                     self._place(order := next(supply))
                     placed += order.jobs
                 if share >= 0.5 and not struck:
-                    self._spawn(self._saboteur.strike(kind))
+                    self._spawn(self.saboteur.strike(kind))
                     struck = True
-                    while applied < applies * (number + 1) // plan.faults:
-                        self._spawn(self.operator.change())
+                    while operator and applied < plan.applies * (number + 1) // plan.faults:
+                        self._spawn(operator.change())
                         applied += 1
                 await asyncio.sleep(0.02)
                 if not await self._until_open(_MAX_OPEN_ORDERS):
                     return
 
     def _place(self, order: Order) -> None:
-        self._spawn((self._plain if order.shape in PLAIN_JOBS else self._app).place(order))
+        if order.shape in PLAIN_JOBS:
+            self._spawn(self.plain.place(order))
+        else:  # a gateway takes the tenant from the key, so the jobs that name none go through it
+            self._spawn(self.apps[0 if order.tenant else -1].place(order))
 
     async def _accept(self, order: Order) -> None:
         accepted = asyncio.Event()
-        self._spawn(self._app.place(order, accepted.set))
+        self._spawn(self.apps[0].place(order, accepted.set))
         await accepted.wait()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -154,11 +178,11 @@ class _Run:
         if self._plan.mode == "stock":
             return await self._store.redis.scard("_kombu.binding.celery.pidbox") == len(HOSTS)
         states = [worker.state for model in await self._store.survey() for worker in model.workers]
-        return states.count("ready") + states.count("asleep") == sum(map(len, HOSTS))
+        return states.count("ready") + states.count("asleep") == self.fleet.size
 
     async def _is_settled(self) -> bool:
         """Whether every worker that has a process is up, and nothing is queued or held by the dead."""
-        models, running = await self._store.survey(), self._fleet.workers()
+        models, running = await self._store.survey(), self.fleet.workers()
         up = [w for m in models for w in m.workers if w.name in running and w.state in ("ready", "asleep")]
         idle = not any(model.waiting or model.running for model in models)
         return idle and len(up) == len(running) == await self._store.redis.zcard(key("leases"))

@@ -22,6 +22,8 @@ def found(*jobs, faults=(KILL,), keys=(), processes=()):
 PLANTED = [
     ("lost", replace(GOOD, ended_at=None, outcomes=[])),
     ("lost", replace(GOOD, outcomes=[ANSWER, Outcome("unknown")])),
+    ("lost", ended("dropped")),
+    ("two outcomes", replace(GOOD, outcomes=[ANSWER, Outcome("dropped"), replace(ANSWER, stamp=2)])),
     ("two outcomes", replace(GOOD, outcomes=[ANSWER, replace(ANSWER, answer=" a~3 b~3")])),
     ("two outcomes", replace(GOOD, outcomes=[ANSWER, replace(ANSWER, stamp=2)])),
     ("two outcomes", replace(GOOD, outcomes=[ANSWER, Outcome("cancelled")])),
@@ -44,6 +46,10 @@ PLANTED = [
 @pytest.mark.parametrize(("kind", "job"), PLANTED)
 def test_a_planted_violation_is_found(kind, job):
     assert found(replace(GOOD, id="other"), job) == {kind: ["job"]}
+
+
+def test_a_result_may_be_dropped_once_it_has_been_read():
+    assert found(replace(GOOD, outcomes=[ANSWER, Outcome("dropped")])) == {}
 
 
 def test_keys_and_processes_that_are_left_are_found():
