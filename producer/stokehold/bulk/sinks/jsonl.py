@@ -3,9 +3,9 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import compress
+from operator import itemgetter, lt
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,7 +20,9 @@ from stokehold.bulk.sinks.log import Log
 from stokehold.bulk.sinks.tally import ByRow
 from stokehold_core.json_codec import json_line
 
-_READ_BYTES = 2**22
+_READ_BYTES = 2**20
+
+_Record = dict[str, Any]
 
 
 class JsonlSink:
@@ -50,14 +52,17 @@ class JsonlSink:
                     return pa.schema(field for field in self.schema if field.name in record)
         return None
 
+    def scan(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        with self._joined() as file:
+            yield from (_table(records.values(), schema) for records in self._records(file))
+
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """These columns of each row, once. A column that the output lacks is null."""
-        is_exact = any(field.type == JSON and field.name != "error" for field in schema)
+        seen = ByRow(np.bool_, self.origin.samples)
         with self._joined() as file:
-            for records in self._records(file, ByRow(np.bool_, self.origin.samples), is_exact=is_exact):
-                yield _table(records, schema)
-
-    scan = read  # which leaves out damaged lines
+            for records in self._records(file, is_exact=JSON in schema.types):
+                is_first = seen.add(_table(records.values(), seen.key), True)
+                yield _table(records.values(), schema).filter(is_first)
 
     def draft_in(self, folder: Place) -> "JsonlSink":
         return JsonlSink(folder / "rows.jsonl", folder, is_strict=self._is_strict)
@@ -81,15 +86,10 @@ class JsonlSink:
             self._rewrite()
 
     def write(self, table: pa.Table) -> None:
-        names, lines = table.column_names, list[bytes]()
-        for values in zip(*map(_json_values, table.columns), strict=True):
-            record = dict(zip(names, values, strict=True))
-            self._follow(record)
-            line = to_json(record)
-            if self._is_strict and (b"NaN" in line or b"Infinity" in line):
-                line = exact_json(json.loads(line, parse_constant=self._count_not_finite))
-            lines += (json_line(orjson.Fragment(line)), b"\n")
-        self._log.add(b"".join(lines))
+        names, columns = table.column_names, map(_json_values, table.columns)
+        records = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+        self._follow(records)
+        self._log.add(b"".join(map(self._line, records)))
 
     def commit(self) -> None:
         self._log.commit()
@@ -102,13 +102,19 @@ class JsonlSink:
         said = f"JSON has no NaN or infinity, so such values were written as null: {self._not_finite:,}"
         return [said] if self._not_finite else []
 
+    def _line(self, record: _Record) -> bytes:
+        text = to_json(record)
+        if self._is_strict and (b"NaN" in text or b"Infinity" in text):
+            text = exact_json(json.loads(text, parse_constant=self._count_not_finite))
+        return json_line(orjson.Fragment(text)) + b"\n"
+
     def _count_not_finite(self, _: str) -> None:
         self._not_finite += 1
 
-    def _follow(self, record: dict[str, Any]) -> None:
-        key = (record["source"], record["row"], *map(record.get, self.origin.samples))
-        self._is_sorted &= key > self._last_key
-        self._last_key = max(self._last_key, key)
+    def _follow(self, records: Iterable[_Record]) -> None:
+        keys = [self._last_key, *map(itemgetter("source", "row", *self.origin.samples), records)]
+        self._is_sorted &= all(map(lt, keys, keys[1:]))
+        self._last_key = max(keys)
 
     @contextmanager
     def _joined(self) -> Iterator[BinaryIO]:
@@ -123,29 +129,27 @@ class JsonlSink:
             joined.seek(0)
             yield joined
 
-    def _records(
-        self, file: BinaryIO, starts: ByRow, *, is_exact: bool = False, with_failed: bool = True
-    ) -> Iterator[list[dict[str, Any]]]:
-        """Each row's first whole line. `starts` gets where it starts, counting from 1."""
+    def _records(self, file: BinaryIO, *, is_exact: bool = False) -> Iterator[dict[int, _Record]]:
+        """The whole lines, by where they start, counting from 1."""
         self._last_key, self._is_sorted, start = (), True, 1
         while lines := file.readlines(_READ_BYTES):
             records = {}
             for line in lines:
-                if not (record := _record(line)):
-                    self._is_sorted &= line == b"\n" and not self._log.appends
-                elif with_failed or record["error"] is None:
-                    self._follow(record)
+                if record := _record(line):
                     records[start] = json.loads(line) if is_exact else record  # orjson rounds long integers
+                else:
+                    self._is_sorted &= line == b"\n" and not self._log.appends
                 start += len(line)
-            is_first = starts.add(_table(list(records.values()), starts.key), list(records))
-            yield list(compress(records.values(), is_first))
+            self._follow(records.values())
+            yield records
 
     def _rewrite(self, *, with_failed: bool = True) -> None:
         segments, starts = self._log.segments(), ByRow(np.int64, self.origin.samples)
         publish = self._publish if self._log.appends else None
         with self._joined() as old, self._file.replacing(self.state, publish=publish) as new:
-            for _ in self._records(old, starts, with_failed=with_failed):
-                pass
+            for records in self._records(old):
+                kept = {at: each for at, each in records.items() if with_failed or each["error"] is None}
+                starts.add(_table(kept.values(), starts.key), list(kept))
             for start in starts:
                 old.seek(start - 1)
                 new.write(old.readline())
@@ -160,11 +164,11 @@ class JsonlSink:
         put_in_place(segment, file)
 
 
-def _record(line: bytes) -> dict[str, Any] | None:
+def _record(line: bytes) -> _Record | None:
     """None for a line that was cut short or damaged."""
     try:
         try:
-            record: dict[str, Any] = orjson.loads(line)
+            record: _Record = orjson.loads(line)
         except orjson.JSONDecodeError:  # a kept value may be NaN, which only the slower parser reads
             record = json.loads(line)
         is_whole = line.endswith(b"\n") and "error" in record and isinstance(record["source"], str)
@@ -173,10 +177,8 @@ def _record(line: bytes) -> dict[str, Any] | None:
         return None
 
 
-def _table(records: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
-    columns = [
-        from_json_values([record.get(field.name) for record in records], field.type) for field in schema
-    ]
+def _table(records: Collection[_Record], schema: pa.Schema) -> pa.Table:
+    columns = [from_json_values([each.get(field.name) for each in records], field.type) for field in schema]
     return pa.table(columns, schema=schema)
 
 

@@ -1,6 +1,7 @@
 """How many rows an output holds, and which."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from stokehold.bulk.batch import IDENTITY, column_of
 from stokehold.bulk.column_types import JSON
 from stokehold.bulk.sinks.checkpoint import Origin
+
+_TRUE, _LENGTH = pa.scalar(True), pa.scalar("length")
 
 
 class ByRow:
@@ -77,14 +80,14 @@ class Tally:
     def count(self, table: pa.Table) -> None:
         self.ok += table["error"].null_count
         self.failed += len(table) - table["error"].null_count
-        self.truncated += _rows_with(table, self._truncated, True)
-        self.cut += _rows_with(table, self._reasons, "length")
+        self.truncated += _rows_with(table, self._truncated, _TRUE)
+        self.cut += _rows_with(table, self._reasons, _LENGTH)
 
     def restore(self, table: pa.Table) -> None:
         """Count rows that an earlier run wrote, each once, and remember them in a byte each."""
         self.count(table.filter(self.earlier_rows.add(table, True)))
 
 
-def _rows_with(table: pa.Table, names: list[str], value: object) -> int:
-    masks = [pc.equal(table[name], value).fill_null(False) for name in names if name in table.column_names]
-    return int(np.any(masks, axis=0).sum())
+def _rows_with(table: pa.Table, names: list[str], value: pa.Scalar) -> int:
+    masks = [pc.equal(table[name], value) for name in names if name in table.column_names]
+    return int(pc.sum(reduce(pc.or_kleene, masks), min_count=0).as_py()) if masks else 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.column_types import JSON, MISFIT, from_json_values, json_array
+from stokehold.bulk.column_types import JSON, MISFIT, from_json_values, json_array, to_json
 from stokehold.bulk.steps.columns.base import ACCOUNT, AnswerColumns, Answers
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
@@ -32,6 +32,11 @@ def _choices_beyond_text(output: dict[str, Any]) -> Any:
     return output["choices"] if others or any(map(first.get, _BEYOND_TEXT)) else None
 
 
+def _json(value: Any) -> bytes:
+    """Workers send a prompt's logprobs as JSON text, since parsing them would take most of a run's time."""
+    return value.encode() if isinstance(value, str) else to_json(value)
+
+
 _VALUE_OF: dict[str, Callable[[dict[str, Any]], Any]] = {
     "text": lambda output: output["text"],
     "completion_tokens": lambda output: output["usage"]["completion_tokens"],
@@ -50,7 +55,7 @@ class TextColumns(AnswerColumns):
         for field in self.fixed:
             if value_of := _VALUE_OF.get(field.name):
                 values = [output and value_of(output) for output in result.outputs or ()]
-                answers.fixed[field.name] = json_array(values) if field.type == JSON else values
+                answers.fixed[field.name] = json_array(values, _json) if field.type == JSON else values
         return answers
 
 
