@@ -48,7 +48,8 @@ def make_up_answers(output: Path, tables: Iterator[pa.Table]) -> None:
     """In place of the one row that a real run has written, and like it."""
     real = pq.read_table(output)
     place = Place.at(output)
-    sink = ParquetSink(place, place, real.schema, Output(place, Mode()).earlier())
+    sink = ParquetSink(place, place)
+    sink.schema, sink.origin = real.schema, Output(place, Mode()).earlier()
     sink.clear()
     for table in tables:
         contents = [b'"%b"\n' % text for text in table["text"].cast(pa.binary()).to_pylist()]

@@ -161,3 +161,16 @@ def test_a_model_that_had_no_revision_may_have_been_another(begun_by, tmp_path):
     with pytest.raises(InvalidRequest, match="had revision unknown and now has fake; add --update"):
         run("vectors")
     assert run("vectors", update=True).resumed == 0
+
+
+def test_a_swap_that_a_release_left_half_done_is_finished_and_its_answers_judged(begun_by, tmp_path):
+    run, output = begun_by(LATER), tmp_path / "labels"
+    update, parts = output / "_run" / "update", list(output.glob("*.parquet"))
+    (update / "next").mkdir(parents=True)
+    for part in parts:
+        part.rename(update / "next" / part.name)
+    origin = json.loads((output / "_run" / "checkpoint").read_text())
+    (update / "journal").write_text(json.dumps({"files": [part.name for part in parts], "origin": origin}))
+    with pytest.raises(InvalidRequest, match=r"guessed the probabilities.*add --update"):
+        run("labels")
+    assert column(output, "row") == [1, 2]

@@ -14,7 +14,7 @@ _READERS = ("inscriptis", "mammoth", "pypdfium2", "w3lib")  # whose versions are
 
 
 def upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    if "answers_version" in checkpoint:
+    if "answers_version" in checkpoint or "version" not in checkpoint:  # or it is being made, not loaded
         return checkpoint
     settings = {name: value for name, value in checkpoint["settings"].items() if name not in _READERS}
     revisions, adapted = checkpoint.get("revisions", {}), []
@@ -22,12 +22,7 @@ def upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
         adapted = list(revisions)
     elif not revisions:  # a model at a bucket's URL had none
         revisions = {settings["model"]: "unknown"}
-    return checkpoint | {
-        "answers_version": 1,
-        "settings": settings,
-        "revisions": revisions,
-        "adapted": adapted,
-    }
+    return dict(checkpoint, answers_version=1, settings=settings, revisions=revisions, adapted=adapted)
 
 
 def rename_parts(folder: Place) -> None:

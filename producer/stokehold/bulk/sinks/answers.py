@@ -76,10 +76,10 @@ class StoredAnswers:
     def _why_none_stand(self, earlier: Origin, step: str) -> str | None:
         if step not in earlier.step_names:
             return "the output had other steps"
-        faults = (
-            fault for fault, rows in self._contents.corrections_since(earlier).items() if rows is EVERY_ROW
-        )
-        return next(faults, None) or earlier.answers_difference(self._origin, step, is_retry=self._is_retry)
+        for fault, rows in self._contents.corrections_since(earlier).items():
+            if rows is EVERY_ROW:
+                return fault
+        return earlier.answers_difference(self._origin, step, is_retry=self._is_retry)
 
     def _outdated(
         self, earlier: Origin, step: str, *, with_failed: bool

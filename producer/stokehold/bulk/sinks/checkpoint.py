@@ -5,7 +5,7 @@ import secrets
 from typing import Any, Self
 
 import orjson
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from stokehold.bulk.migrations.corrections import ANSWERS_VERSION
 from stokehold.bulk.migrations.outputs import upgraded
@@ -48,6 +48,8 @@ class Origin(BaseModel):
     read_by: dict[str, str] = {}  # the versions of Stokehold and its readers
     misreading: str | None = Field(None, exclude=True)  # where the earlier run's rules gave other rows
 
+    _upgraded = model_validator(mode="before")(upgraded)
+
     @classmethod
     def parse(cls, stored: bytes | None, output: Place) -> Self | None:
         if stored is None:
@@ -55,7 +57,7 @@ class Origin(BaseModel):
         try:
             given = orjson.loads(stored)
             if (version := given["version"]) == OUTPUT_VERSION:
-                return cls.model_validate(upgraded(given))
+                return cls.model_validate(given)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise refusal(output, "its checkpoint is damaged") from None
         raise refusal(output, f"it has format version {version}, and this release writes {OUTPUT_VERSION}")

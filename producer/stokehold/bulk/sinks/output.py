@@ -166,9 +166,7 @@ class Output:
         if self._mode.update and not self._origin.can_update:
             raise InvalidRequest("update does not apply to batch lines: write them to another output")
         if place.fs.isfile(place.path) if self.is_typed else place.fs.isdir(place.path):
-            raise InvalidRequest(
-                f"{place} exists, but an output is a folder, or a file ending in .jsonl or .csv"
-            )
+            raise InvalidRequest(f"{place} exists, but an output is a folder, or a .jsonl or .csv file")
         if not (self.was_begun() or self._sink.is_empty() or (self._mode.overwrite and not self.is_typed)):
             raise InvalidRequest(f"{place} holds data that no run wrote: choose a new or empty output")
 
@@ -246,7 +244,8 @@ class Output:
             raise self.refusal("the input has changed")
         self._check_is_no_worse(self._answers, first_error)
         for step, reason in self._answers.reasons.items():
-            self.notes.append(f"{step and f'{step}: '}no row was carried over, since {reason}")
+            note = f"no row was carried over, since {reason}"
+            self.notes.append(f"{step}: {note}" if step else note)
         self.notes += self._target.finish(is_whole=False)
         self._commit(rows=False)
         with self._writing():  # since sorting may have outlasted the lease

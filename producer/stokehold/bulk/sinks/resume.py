@@ -75,7 +75,7 @@ def _changed_row(sink: Sink, tables: Iterator[pa.Table]) -> str | None:
         if changed := table.filter((was != 0) & (was != _digests(table))):
             source, row = changed["source"][0].as_py() or "the input", changed["row"][0]
             return f"row {row} of {source} is not what it was when it was answered"
-        left -= np.count_nonzero(was)
+        left -= int(np.count_nonzero(was))
         if not left:
             break
     return None

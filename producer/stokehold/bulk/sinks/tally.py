@@ -21,7 +21,7 @@ class ByRow:
 
     def __init__(self, dtype: type, samples: Mapping[str, int]) -> None:
         self.key = pa.schema([*IDENTITY, *((name, pa.int64()) for name in samples)])
-        self._none = np.zeros((0, *samples.values()), dtype)
+        self._none: NDArray[Any] = np.zeros((0, *samples.values()), dtype)
         self._by_source: dict[str, NDArray[Any]] = {}  # each by row, and then by each sample's number
 
     def add(self, table: pa.Table, numbers: ArrayLike) -> NDArray[np.bool_]:
