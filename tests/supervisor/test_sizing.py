@@ -49,7 +49,7 @@ def test_a_short_job_gets_one_engine_that_compiles_nothing(start, config):
 def test_a_long_run_gets_every_free_gpu_at_full_pace(start):
     gpus = [*cards(3), Gpu("3", "GPU-3", 80 * GIB, used=40 * GIB), Gpu("4", "GPU-4", 80 * GIB)]
     found = start(gpus, m=(SMOL, HUGE))["m"]
-    assert sorted(ids(found)) == [*"000111222444"]
+    assert sorted(ids(found)) == [*"00112244"]
     assert not any(one.model.engine.get("enforce_eager") for one in found) and found[0].model.fast_decode
 
 
