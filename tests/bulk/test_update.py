@@ -157,7 +157,7 @@ def test_other_parameters_run_every_row_again(update, output):
     update(["a", "b"], output)
     summary, sent = update(["a", "b"], output, max_tokens=2)
     assert (sent, column(output, "text")) == (2, [" a a", " b b"])
-    assert summary.notes[0] == "no row was carried over, since params.max_tokens was None and is now 2"
+    assert summary.notes[-1] == "no row was carried over, since params.max_tokens was None and is now 2"
 
 
 def test_another_revision_of_the_model_runs_every_row_again(update, tmp_path):

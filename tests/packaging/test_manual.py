@@ -112,6 +112,9 @@ def run_shell_examples(page, stack):
 
 def load_fleet_files(page):
     for text in examples(page, "toml"):
+        if text.startswith("[steps."):  # which tests/vllm/test_one_command.py runs
+            assert text == (ROOT / "examples/steps.toml").read_text()
+            continue
         Path("fleet.toml").write_text(text)
         models = set(re.findall(r"^\[models\.(\w+)\]", text, re.MULTILINE))
         assert set(load_fleet("fleet.toml").models) == models

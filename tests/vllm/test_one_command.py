@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
 
 from tests.manual import ROOT, examples
+from tests.vllm.conftest import MINI
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -38,6 +40,20 @@ def shell(command):
     assert ran.stderr.count("here, since no stack is running") == 1
     assert "gets 1 replica, since" in ran.stderr or shutil.which("nvidia-smi")
     return ran.stdout
+
+
+def test_answers_are_sampled_judged_and_embedded_by_one_command():
+    from sentence_transformers import SentenceTransformer
+
+    [command] = [line for line in examples("docs/bulk.md", "sh") if "--steps" in line]
+    assert "12 rows in = 12 ok" in shell(command)
+    rows = pd.read_parquet("out").sort_values(["row", "answer_sample"])
+    assert list(rows["answer_sample"]) == [0, 1, 2] * 4
+    assert rows["answer"].nunique() > 4 and rows[rows["row"] == 2]["answer"].str.contains("Paris").any()
+    assert list(rows["vector"].notna()) == list(rows["verdict"] == "yes")
+    good = rows.dropna(subset="vector")
+    expected = SentenceTransformer(MINI, device="cpu").encode(list(good["answer"]))
+    assert np.sum(np.stack(good["vector"]) * expected, axis=1) == pytest.approx(1, abs=0.01)
 
 
 def test_tickets_in_a_spreadsheet_get_typed_labels():
