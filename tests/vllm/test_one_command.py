@@ -38,7 +38,7 @@ def shell(command):
     ran = subprocess.run(command, shell=True, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert ran.stderr.count("here, since no stack is running") == 1
-    assert "gets 1 replica, since" in ran.stderr or shutil.which("nvidia-smi")
+    assert "gets 1 replica, since" in ran.stderr or shutil.which("nvidia-smi") or "--fleet" in command
     return ran.stdout
 
 

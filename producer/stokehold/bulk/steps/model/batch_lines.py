@@ -20,7 +20,7 @@ from stokehold.bulk.steps.model.step import names_an_adapter
 from stokehold.openai_format import ROUTES, Call, error_reply, parse
 from stokehold_core.jobs.errors import InvalidRequest, UnknownModel, error_for
 from stokehold_core.jobs.requests import EmbedRequest, Kind, RowsRequest
-from stokehold_core.jobs.results import Failure, RowsResult
+from stokehold_core.jobs.results import Failure, RowsResult, with_parsed_logprobs
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.jobs.vectors import pack_vectors
 from stokehold_core.store.records import Registration
@@ -168,7 +168,8 @@ class BatchLines(Step):
             is_adapted = "+" in result.revision and names_an_adapter(self.request(rows))
             self._check_revision(result.model, result.revision, is_adapted=is_adapted)
         if result.outputs is not None:
-            answers = [result.errors.get(index) or output for index, output in enumerate(result.outputs)]
+            outputs = map(with_parsed_logprobs, result.outputs)
+            answers = [result.errors.get(index) or output for index, output in enumerate(outputs)]
         else:
             offsets = accumulate((call.request.size for call in rows.details), initial=0)
             answers = [_embedded(result, range(start, end)) for start, end in pairwise(offsets)]
