@@ -63,16 +63,16 @@ class App:
     async def read_again(self) -> None:
         """As another process would, long after."""
         await self._client.close()
-        await self._reread([job for job in self.jobs if job.outcomes])
+        await self._reread([job for job in self.jobs if job.outcomes], _read_again)
 
     async def read_the_latest_again(self) -> None:
-        await self._reread([job for job in self.jobs if len(job.outcomes) == 1])
+        await self._reread([job for job in self.jobs if len(job.outcomes) == 1], _read_outcome)
 
-    async def _reread(self, ended: list[Job]) -> None:
+    async def _reread(self, ended: list[Job], read: Callable[[AsyncJob[Any], Job], Awaitable[None]]) -> None:
         async with AsyncClient(self._url) as client:
             for start in range(0, len(ended), _REREAD_AT_ONCE):
                 jobs = ended[start : start + _REREAD_AT_ONCE]
-                await asyncio.gather(*(_read_again(client.job(job.id), job) for job in jobs))
+                await asyncio.gather(*(read(client.job(job.id), job) for job in jobs))
 
     def _submit(self, order: Order) -> Awaitable[AsyncJob[Any]]:
         options = {
@@ -111,8 +111,12 @@ class App:
                 await asyncio.sleep(_FULL_SECONDS)
 
 
-async def _read_again(handle: AsyncJob[Any], job: Job) -> None:
+async def _read_outcome(handle: AsyncJob[Any], job: Job) -> None:
     job.outcomes.append(await _outcome(handle, 0))
+
+
+async def _read_again(handle: AsyncJob[Any], job: Job) -> None:
+    await _read_outcome(handle, job)
     with suppress(UnknownJob, ResultTimeout):
         job.attempts = (await handle.status()).attempts
         if job.streams and job.outcomes[-1].state != "dropped":

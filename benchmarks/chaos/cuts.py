@@ -13,11 +13,12 @@ from benchmarks.chaos.checker import Fault
 from benchmarks.chaos.clients import App
 from benchmarks.chaos.cluster import GATEWAY_PORT, REDIS_PORT, Cluster
 from benchmarks.chaos.network import Direction, Host
+from benchmarks.chaos.workload import Order
 from stokehold_core.store import Store
 
 _WAYS: dict[str, list[Direction]] = {"to Redis": ["out"], "from Redis": ["in"], "both ways": ["in", "out"]}
 _LEASES = {"under a lease": (0.3, 0.7), "over a lease": (1.3, 2.0)}
-_BALLAST = "ballast"
+_LONGEST_STRING = 500 * 2**20
 _LOOK_SECONDS = 0.2
 _MEETING_SECONDS = 15
 
@@ -26,6 +27,7 @@ class Cutter:
     def __init__(self, cluster: Cluster, store: Store, apps: list[App], seed: int) -> None:
         self.faults: list[Fault] = []
         self.missed: list[str] = []  # faults that nobody met
+        self.waiting = 0  # faults that have yet to begin
         self._cluster, self._store, self._apps = cluster, store, apps
         self._draw = random.Random(f"faults {seed}")
         self._whole = list(cluster.network.hosts)
@@ -44,6 +46,7 @@ class Cutter:
         return [kind for deck in decks for kind in deck][:count]
 
     async def strike(self, kind: str) -> None:
+        self.waiting += 1
         began, was_met = await self._blows[kind]()
         self.faults.append(Fault(kind, began, time.time(), lethal=kind.startswith("host")))
         self.missed += [] if was_met else [kind]
@@ -69,24 +72,31 @@ class Cutter:
             began = time.time()
             while not dropped() and time.time() < began + _MEETING_SECONDS:
                 await asyncio.sleep(_LOOK_SECONDS)
+            self.waiting -= 1
             await asyncio.sleep(self._draw.uniform(*leases) * self._cluster.lease_seconds)
             return began, dropped() > 0
 
     async def _fill_redis(self) -> tuple[float, bool]:
         """To its limit, and again as it drops results. Those are read once more first, for the checker."""
-        redis = self._store.redis
         async with self._filling:
             for app in self._apps:
                 await app.read_the_latest_again()
+            self.waiting -= 1
             began, refusals = time.time(), sum(app.refusals_as_full for app in self._apps)
             end = began + self._draw.uniform(0.5, 1.6) * self._cluster.lease_seconds
-            keys: list[str] = []
+            keys = await self._top_up([])
+            probe = asyncio.create_task(self._apps[0].place(Order("generate", f"probe{began}", 3)))
             while time.time() < end:
-                memory = await redis.info("memory")
-                if (room := memory["maxmemory"] - memory["used_memory"]) > 0:
-                    keys.append(f"{_BALLAST}:{len(keys)}")
-                    with suppress(OutOfMemoryError):
-                        await redis.setrange(keys[-1], min(room, 2**28), "x")
                 await asyncio.sleep(_LOOK_SECONDS)
-            await redis.delete(_BALLAST, *keys)
+                keys = await self._top_up(keys)
+            await self._store.redis.delete(*keys)
+            await probe  # a job of its own, in case no other came
             return began, sum(app.refusals_as_full for app in self._apps) > refusals
+
+    async def _top_up(self, keys: list[str]) -> list[str]:
+        keys = [*keys, f"ballast:{len(keys)}"]
+        memory = await self._store.redis.info("memory")
+        with suppress(OutOfMemoryError):
+            room = memory["maxmemory"] - memory["used_memory"]
+            await self._store.redis.setrange(keys[-1], min(max(room, 0), _LONGEST_STRING), "x")
+        return keys

@@ -129,7 +129,7 @@ class _Run:
         for number, kind in enumerate(self.saboteur.schedule(plan.faults)):
             start, struck = time.monotonic(), False
             first, last = placed, plan.jobs * (number + 1) // plan.faults
-            while placed < last or not struck or (operator and operator.pending > _MAX_OPEN_CHANGES):
+            while placed < last or not struck or self._is_behind():
                 share = min(1, (time.monotonic() - start) / plan.fault_seconds)
                 while placed < first + (last - first) * share:
                     self._place(order := next(supply))
@@ -143,6 +143,11 @@ class _Run:
                 await asyncio.sleep(0.02)
                 if not await self._until_open(_MAX_OPEN_ORDERS):
                     return
+
+    def _is_behind(self) -> bool:
+        if isinstance(self.saboteur, Cutter):
+            return self.saboteur.waiting > 1
+        return bool(self.operator and self.operator.pending > _MAX_OPEN_CHANGES)
 
     def _place(self, order: Order) -> None:
         if order.shape in PLAIN_JOBS:
