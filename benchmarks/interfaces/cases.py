@@ -112,7 +112,8 @@ def embedding(folder: Path, running: ExitStack) -> Iterator[Case]:
         return client.map(pd.DataFrame({"text": texts}), model="m", progress=False)["embedding"].tolist()
 
     def signatures(texts: list[str]) -> Any:
-        results = group([embed_signature("m", text) for text in texts]).delay().get()
+        # Celery polls for a group's results, by default twice a second.
+        results = group([embed_signature("m", text) for text in texts]).delay().get(interval=0.005)
         return [result["vectors"][0] for result in results]
 
     def over_http(texts: list[str]) -> Any:
