@@ -65,6 +65,7 @@ def test_a_chord_that_cannot_fit_fails_clearly_and_the_next_one_runs(plain):
     assert len(run(3)["data"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fleet")
 def test_a_celery_app_that_forgets_what_it_has_read_gets_all_its_results(plain, redis):
     results = [plain.send_task("stokehold.embed", [TEXTS[:25]], queue="stokehold.mini") for _ in range(150)]

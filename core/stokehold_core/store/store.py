@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import orjson
 from more_itertools import constrained_batches
-from pydantic_core import from_json
 from redis.exceptions import OutOfMemoryError
 
 from stokehold_core.connection import connect_async, text, translating
 from stokehold_core.jobs.errors import InvalidRequest, UnknownJob, UnknownModel
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.jobs.validation import unknown
+from stokehold_core.json_codec import load_result
 from stokehold_core.store import server
 from stokehold_core.store.keys import CHORD_KEY_ENDINGS, CHORD_SECONDS, key, outcome_key
 from stokehold_core.store.records import REVOKE_SECONDS, Blame, JobRecord, Order, Snapshot, StoredJob
@@ -96,8 +96,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     ) -> bool:
         """Say which results have been read, and which jobs are waited for.
 
-        If a tenant is given, only its jobs count.
-        Returns whether any jobs wait for room, since only then do the awaited ones matter.
+        Given a tenant, it ignores the jobs of others. Returns whether any jobs wait for room.
         """
         return bool(await self._run("acknowledge", tenant or "", len(read), *read, *awaited))
 
@@ -226,8 +225,7 @@ def _stored(outcome: bytes | None, record: bytes, ended: int, stream: bytes) -> 
 
 
 def _snapshot(job: StoredJob) -> Snapshot:
-    # pydantic's parser is several times quicker than orjson on one long string, such as packed vectors.
-    return Snapshot(job.record, from_json(job.outcome) if job.outcome else None, orjson.loads(job.deltas))
+    return Snapshot(job.record, load_result(job.outcome) if job.outcome else None, orjson.loads(job.deltas))
 
 
 def _worker_entry(worker: WorkerStatus) -> dict[str, Any]:
