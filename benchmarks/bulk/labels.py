@@ -25,7 +25,12 @@ from benchmarks.support.chat_requests import single_token_words
 from benchmarks.support.common import Report
 
 CHAT, OURS_WITH_FOUR = "LLM.chat", "run with four labels"
-FOUR = ["billing", "bug", "delivery", "other"]
+FOUR = [
+    "account",
+    "error",
+    "order",
+    "other",
+]  # of one token each, as the baseline has only one to answer with
 HARNESS = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}  # as lm-eval sends them
 
 _WARM_UP_ROWS = 500

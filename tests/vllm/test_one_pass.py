@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from stokehold_core.jobs.requests import GenerateRequest, RowsRequest
-from stokehold_core.jobs.results import GenerateResult
+from stokehold_core.jobs.results import GenerateResult, with_parsed_logprobs
 from stokehold_worker.engine.interface import Context
 from stokehold_worker.engine.vllm.one_pass import OnePass
 from stokehold_worker.tasks.answers import answer, answer_alone
@@ -37,7 +37,8 @@ def result(fields):
 
 
 async def job(engine, input, by=answer, tenant="default", **params):
-    return (await by(engine, GenerateRequest.parse(input, params), Context("job", tenant=tenant)))[0]
+    fields, _ = await by(engine, GenerateRequest.parse(input, params), Context("job", tenant=tenant))
+    return orjson.loads(orjson.dumps(fields))
 
 
 async def task(engine, inputs, row_params=None, **params):
@@ -45,7 +46,7 @@ async def task(engine, inputs, row_params=None, **params):
     ended, rows = [], RowsRequest("generate", inputs, params, row_params)
     fields = await answer_rows(engine, engine._model, rows, Context("task", 9), ended.append)
     assert sum(ended) == len(inputs)
-    outputs = orjson.loads(orjson.dumps(fields["outputs"]))
+    outputs = map(with_parsed_logprobs, orjson.loads(orjson.dumps(fields["outputs"])))
     return [
         result(output) if output else fields["errors"][row]["message"] for row, output in enumerate(outputs)
     ]
@@ -131,16 +132,14 @@ async def test_each_row_of_a_task_has_its_own_parameters_path_and_error(engine):
 
 
 async def test_pruning_runs_a_part_of_a_large_tree_and_keeps_the_probabilities(engine, monkeypatch):
-    prompt, labels = (
-        "The capital of Peru is the city of",
-        [f"{city}, in {land}" for land, city in CAPITALS.items()],
-    )
+    prompt = "The capital of Japan is the city of"
+    labels = [city if land == "Japan" else f"{city}, in {land}" for land, city in CAPITALS.items()]
     with only_packed(engine) as tokens:
         pruned, pruned_tokens = await job(engine, prompt, labels=labels), tokens()
         monkeypatch.setattr("stokehold_worker.engine.labels._NEGLIGIBLE", 0)
         whole = await job(engine, prompt, labels=labels)
         assert pruned_tokens < (tokens() - pruned_tokens) / 2
-    assert pruned["label"] == "Lima, in Peru" and min(whole["probs"].values()) > 0
+    assert pruned["label"] == "Tokyo" and min(whole["probs"].values()) > 0
     assert pruned["probs"] == pytest.approx(whole["probs"], abs=0.001)
 
 

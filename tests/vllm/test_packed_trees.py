@@ -60,7 +60,7 @@ def test_an_instruction_and_each_document_run_once_for_each_tenant_and_a_common_
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, None])
 def test_attention_by_spans_equals_attention_over_each_tokens_path(seed, monkeypatch):
     torch, interpreter = pytest.importorskip("torch"), pytest.importorskip("triton.runtime.interpreter")
     from stokehold_worker.engine.vllm import cascade
@@ -80,9 +80,10 @@ def test_attention_by_spans_equals_attention_over_each_tokens_path(seed, monkeyp
         return out, lse
 
     monkeypatch.setattr(cascade, "_merge", interpreter.InterpretedFunction(cascade._merge.fn))
-    forest = grow(random_inputs(seed), may_share=True)
-    assert (spans_of(forest.parents)[1].places[:, 1] >= 0).any()
-    torch.manual_seed(seed)
+    one_instruction = [Input(np.array([1, 2, 3, own, own]), NO_TREE) for own in range(3)]
+    forest = grow(one_instruction if seed is None else random_inputs(seed), may_share=True)
+    assert (spans_of(forest.parents)[1].places[:, 1] >= 0).any() == (seed is not None)
+    torch.manual_seed(0)
     query, key, value, output = torch.randn(4, len(forest.ids), 3, 6)
     layout = Sharing(None, lambda values: torch.tensor(values, dtype=torch.int32), 0, 0, 0)._layout(forest)
     attend_by_spans(flash, True, None, query, key, value, output, layout)

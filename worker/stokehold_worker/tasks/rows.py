@@ -155,6 +155,8 @@ class _BulkTask:
         self._outputs[row], usage = output, output["usage"]
         # Encoded at once, since `n` and `labels` make a short row's output large, and its size must be known.
         if self._rows.of == "generate":
+            if logprobs := output.get("prompt_logprobs"):
+                output["prompt_logprobs"] = orjson.dumps(logprobs).decode()
             self._outputs[row] = orjson.Fragment(encoded := orjson.dumps(output))
             self._output_bytes += len(encoded)
         self.prompt_tokens[row] = usage["prompt_tokens"]

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import orjson
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 from vllm.v1.engine.logprobs import LogprobsProcessor
@@ -37,17 +38,17 @@ class Scorer:
 
     def results(
         self, params: GenerateParams, inputs: list[Any], prompts: Iterable[Array], outputs: list[Array]
-    ) -> Iterator[tuple[Fields, list[Fields]]]:
+    ) -> Iterator[tuple[Fields, list[orjson.Fragment]]]:
         """Each prompt's choice and logprobs. Its output has a row for what follows each of its tokens."""
-        before, entries = np.empty(0), list[Fields]()
+        before, entries = np.empty(0), list[orjson.Fragment]()
         for input, prompt, rows in zip(inputs, prompts, outputs, strict=True):
             ids, same, before = prompt.tolist(), common_length(before, prompt), prompt
             first = (
                 f"token_id:{ids[0]}" if params.return_tokens_as_token_ids else self.tokenizer.decode(ids[:1])
             )
-            entries = entries[:same] or [{"token": first, "logprob": None, "top": []}]
+            entries = entries[:same] or [_encoded({"token": first, "logprob": None, "top": []})]
             new = rows[len(entries) - 1 : -1]
-            entries += self._entries(params, params.prompt_logprob_count or 0, ids[1:], new)
+            entries += map(_encoded, self._entries(params, params.prompt_logprob_count or 0, ids[1:], new))
             yield self._choice(params, input, ids, rows[-1:]), entries
 
     def _choice(self, params: GenerateParams, input: Any, ids: list[int], row: Array) -> Fields:
@@ -87,3 +88,8 @@ class Scorer:
             for entry, other in zip(entries, others, strict=True):
                 entry["top"].append(other)
         return entries
+
+
+def _encoded(entry: Fields) -> orjson.Fragment:
+    """Once, for all the prompts that share it."""
+    return orjson.Fragment(memoryview(orjson.dumps(entry)).tobytes())  # a copy, without orjson's spare room

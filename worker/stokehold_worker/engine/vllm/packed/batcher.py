@@ -81,7 +81,7 @@ class Pace:
         return [size for size in ladder if size < self.max_tokens] + [self.max_tokens]
 
 
-GPU_PACE = Pace(depth=2, seconds=0.02, min_tokens=2048, max_tokens=65_536, prefixes=32)
+GPU_PACE = Pace(depth=2, seconds=0.02, min_tokens=2048, max_tokens=65_536, prefixes=64)
 CPU_PACE = Pace(depth=1, seconds=0.08, min_tokens=128, max_tokens=4096)
 
 

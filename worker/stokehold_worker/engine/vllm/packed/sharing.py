@@ -66,6 +66,8 @@ class Sharing:
         if shared is None:
             return layout
         on_device = Shared(*map(self.upload, shared))
+        if np.all(np.diff(shared.members) == 1):  # as below one instruction; no layer need copy their queries
+            on_device = on_device._replace(members=slice(int(shared.members[0]), int(shared.members[-1]) + 1))
         return layout._replace(shared=on_device, most_members=_longest(shared.member_starts))
 
 
