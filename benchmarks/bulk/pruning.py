@@ -64,7 +64,8 @@ async def measure(model: str, report: Report) -> None:
             pruned, tokens = await label(inputs)
             with mock.patch("stokehold_worker.engine.vllm.one_pass._LEAST_PRUNED", np.inf):
                 whole, all_tokens = await label(inputs)
-            assert whole.min() > 0 and (moved := np.abs(pruned - whole).max()) <= 0.001
+            moved = np.abs(pruned - whole).max()
+            assert whole.min() > 0 and moved <= 0.001
             report.add(f"{name}: tokens run, pruned and whole", [tokens, all_tokens])
             report.add(f"{name}: the most that a share moved", f"{moved:.1e}")
     finally:
