@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=WORKS, default="generate")
     parser.add_argument("--gpus", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=27.9, help="of work for each GPU")
+    parser.add_argument("--seconds", type=float, default=18.6, help="of work for each GPU")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     plan = parser.parse_args()
