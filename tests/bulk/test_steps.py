@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from PIL import Image
 
 from stokehold import InvalidRequest, JobFailed, Step
 from stokehold.bulk.sending.dispatch import Dispatcher
@@ -280,3 +281,35 @@ def test_the_command_previews_with_no_output(fleet, questions):
         assert len(json.load(process.stdout)["preview"]["sample"]) == 3
     with command(fleet.url, questions) as process:
         assert "name the output" in process.stderr.read()
+
+
+def test_a_limited_run_goes_on_with_rows_that_were_sorted_on_disk(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr("stokehold.bulk.sending.planner.MEMORY_ROWS", 5)
+    texts = [letter * 300 for letter in "abcabcabc"]
+    source, output = parquet(tmp_path / "a.parquet", text=texts), tmp_path / "out"
+    steps = {"a": generate("{text} a", samples=2), "b": generate("{text} b"), "c": generate("{b}")}
+    assert not fleet.client.run(source, output, steps=steps, limit=2).complete
+    assert fleet.client.run(source, output, steps=steps).resumed == 4
+    assert column(output, "c") == [f" {text} b" for text in texts for _ in range(2)]
+
+
+def test_chunks_are_cut_for_the_first_step_and_later_ones_read_them(fleet):
+    frame = pd.DataFrame({"id": [1, 2], "text": ["one two three", "four"]})
+    steps = {"a": generate("{text}", samples=2), "b": generate("{id} {text}{a}", when="chunk = 0")}
+    out = fleet.client.map(frame, steps=steps, chunk_tokens=2)
+    assert out[["id", "text"]].to_numpy().tolist()[::2] == [[1, "one two"], [1, "three"], [2, "four"]]
+    assert list(out["b"].fillna(""))[1::2] == [" 1 one two one two", "", " 2 four four"]
+
+
+def test_an_image_goes_to_the_steps_that_read_no_answer(fleet, sent, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    look = {"model": "m", "task": "generate"}
+    steps = {"a": look | {"template": "What?"}, "b": look | {"template": "Why?"}, "c": generate("{a} {b}")}
+    assert fleet.client.run(tmp_path / "a.png", tmp_path / "out", steps=steps).ok == 1
+    assert [["image_url" in str(prompt) for prompt in task] for task in sent()] == [[True, True], [False]]
+
+
+def test_an_empty_input_gives_the_steps_columns(fleet, tmp_path):
+    source = save(tmp_path / "a.csv", "id,question\n")
+    assert fleet.client.run(source, tmp_path / "out", steps=STEPS).complete
+    assert "vector" in pd.read_parquet(tmp_path / "out")
