@@ -313,3 +313,9 @@ def test_an_empty_input_gives_the_steps_columns(fleet, tmp_path):
     source = save(tmp_path / "a.csv", "id,question\n")
     assert fleet.client.run(source, tmp_path / "out", steps=STEPS).complete
     assert "vector" in pd.read_parquet(tmp_path / "out")
+
+
+def test_a_key_that_only_late_rows_have_is_not_left_in_a_system_message_unnoticed(fleet, tmp_path):
+    rows = [{"text": "a", "id": 1}] * 4096 + [{"text": "a", "id": 2, "persona": "pirate"}]
+    steps = {"a": Step(model="m", system="Be {persona}", when="id = 2")}
+    assert "names persona" in fleet.client.run(rows, tmp_path / "out", steps=steps).first_error

@@ -4,11 +4,10 @@ import asyncio
 import sys
 import warnings
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from stokehold.bulk.batch import IDENTITY
 from stokehold.bulk.builder import Pipeline
@@ -40,13 +39,13 @@ async def map_table(
     on_progress: OnProgress,
     given: dict[str, Any],
 ) -> Any:
-    frame, fleet_file = _frame_of(table), given.pop("fleet", None)
+    columns, fleet_file = _columns(table), given.pop("fleet", None)
     options = RunOptions.of(given)
     for name in options.model_fields_set.intersection(_ONLY_FOR_FILES):
         raise InvalidRequest(f"{name} is an option of run, not of map")
-    for name in (name for name in options.keep if not find(name, frame.columns)):
-        raise InvalidRequest(f"keep: {unknown('column', name, map(str, frame.columns))}")
-    rows = await asyncio.to_thread(frame.rows, columns_read(options, frame.columns))
+    for name in (name for name in options.keep if not find(name, columns)):
+        raise InvalidRequest(f"keep: {unknown('column', name, map(str, columns))}")
+    rows = await asyncio.to_thread(_as_input, _select(table, columns_read(options, columns)))
     sink, bar = TableSink("map"), _ProgressBar(progress, on_progress)
     # The table's own columns are put beside the answers afterwards, and so never leave their library.
     launch = Launch(rows, sink, options.model_copy(update={"keep": ()}), fleet_file, bar.show)
@@ -57,110 +56,80 @@ async def map_table(
         bar.close()
     _warn_of(summary)
     assert launch.run.pipeline
-    kept = spellings_of(options.keep, frame.columns)
-    return await asyncio.to_thread(_with_answers, frame, kept, sink.table(), launch.run.pipeline)
+    kept = spellings_of(options.keep, columns) or columns
+    return await asyncio.to_thread(_with_answers, table, kept, sink.table(), launch.run.pipeline)
 
 
 def _warn_of(summary: RunSummary) -> None:
-    notes = list(summary.notes)
-    if summary.cut:
-        notes.append(f"{summary.cut:,} answers were cut short: raise max_tokens")
-    if summary.failed:
-        notes.append(
-            f"{summary.failed:,} of {summary.rows:,} rows have an error, such as: {summary.first_error}"
-        )
-    for note in notes:
+    for note in summary.notes:
         warnings.warn(note, stacklevel=1)
+    if summary.cut:
+        warnings.warn(f"{summary.cut:,} answers were cut short: raise max_tokens", stacklevel=1)
+    if summary.failed:
+        said = f"{summary.failed:,} of {summary.rows:,} rows have an error, such as: {summary.first_error}"
+        warnings.warn(said, stacklevel=1)
 
 
-def _with_answers(frame: "_ArrowFrame", chosen: list[str], answers: pa.Table, pipeline: Pipeline) -> Any:
-    copies = prod(pipeline.asking.samples.values())
-    kept, rows = chosen or frame.columns, answers["row"].to_numpy() - 1
+def _is_frame(table: Any, library: str) -> bool:
+    return library in sys.modules and isinstance(table, sys.modules[library].DataFrame)
+
+
+def _columns(table: Any) -> list[str]:
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return list(table.schema.names)
+    if _is_frame(table, "pandas") or _is_frame(table, "polars"):
+        return list(table.columns)
+    given = type(table).__name__
+    raise InvalidRequest(f"map takes a pandas or Polars DataFrame or an Arrow table, not {given}")
+
+
+def _select(table: Any, columns: list[str]) -> Any:
+    if columns == _columns(table):  # whose names may repeat
+        return table
+    return table.select(columns) if isinstance(table, pa.Table | pa.RecordBatch) else table[columns]
+
+
+def _as_input(table: Any) -> Any:
+    try:
+        return pa.Table.from_pandas(table, preserve_index=False) if _is_frame(table, "pandas") else table
+    except MISFIT:  # a number among the texts fails only its own row
+        values = [column.array for _, column in table.items()]  # `to_dict` would widen a float32
+        return [dict(zip(table.columns, row, strict=True)) for row in zip(*values, strict=True)]
+
+
+def _with_answers(table: Any, kept: list[str], answers: pa.Table, pipeline: Pipeline) -> Any:
+    copies, rows = prod(pipeline.asking.samples.values()), answers["row"].to_numpy() - 1
     dropped = [*(field.name for field in IDENTITY), *(step.hash for step in pipeline.asking.answers)]
     for text in pipeline.input.text_columns.values():  # a chunk's text comes back in place of the whole text
         dropped += [] if find(text, kept) else [pipeline.keep.adds[-1].name]
-        kept = chosen = [name for name in kept if name != find(text, frame.columns)]
+        kept = [name for name in kept if name != find(text, kept)]
         # Each input row begins with chunk 0, or with a null if it could not be cut.
         begins = answers["chunk"].fill_null(0).to_numpy()[::copies] == 0
         rows = (np.cumsum(begins) - 1)[rows]
-    if pipeline.input.text_columns or copies > 1:
-        frame = frame.take(rows)
+    if len(rows) > len(table):
+        table = table[rows] if _is_frame(table, "polars") else table.take(rows)
     answers = answers.drop_columns(dropped)
-    taken = [*answers.column_names, *frame.columns]
+    taken = [*answers.column_names, *_columns(table)]
     titles = {name: free_name(name, "input_", taken) for name in kept if name in answers.column_names}
-    return frame.beside(answers, chosen if chosen or pipeline.input.text_columns else None, titles)
+    return _side_by_side(_select(table, kept), titles, answers)
 
 
-class _ArrowFrame:
-    def __init__(self, table: Any) -> None:
-        self._table = table
-        self.columns: list[str] = list(table.schema.names)
-
-    def rows(self, columns: list[str]) -> Any:
-        return self._table.select(columns)
-
-    def take(self, indices: NDArray[np.int64]) -> Self:
-        return type(self)(self._table.take(indices))
-
-    def beside(self, answers: pa.Table, kept: list[str] | None, titles: dict[str, str]) -> Any:
-        """The `kept` columns, or all, renamed by `titles`, and then the answers."""
-        own = (self._table if kept is None else self._table.select(kept)).rename_columns(titles)
+def _side_by_side(own: Any, titles: dict[str, str], answers: pa.Table) -> Any:
+    if isinstance(own, pa.Table | pa.RecordBatch):
+        own = own.rename_columns(titles)
         for field, column in zip(answers.schema, answers.columns, strict=True):
             own = own.append_column(field, column if isinstance(own, pa.Table) else column.combine_chunks())
         return own
-
-
-class _PolarsFrame(_ArrowFrame):
-    def __init__(self, table: Any) -> None:
-        self._table, self.columns = table, table.columns
-
-    def rows(self, columns: list[str]) -> Any:
-        return self._table[columns]
-
-    def take(self, indices: NDArray[np.int64]) -> Self:
-        return type(self)(self._table[indices])
-
-    def beside(self, answers: pa.Table, kept: list[str] | None, titles: dict[str, str]) -> Any:
+    as_text = pa.schema(f.with_type(pa.string()) if f.type == JSON else f for f in answers.schema)
+    if _is_frame(own, "polars"):
         polars = sys.modules["polars"]
-        names = self.columns if kept is None else kept
-        own = [self._table[name].alias(titles.get(name, name)) for name in names]
-        return polars.DataFrame([*own, *polars.from_arrow(_json_as_text(answers)).get_columns()])
-
-
-class _PandasFrame(_ArrowFrame):
-    def __init__(self, table: Any) -> None:
-        self._table, self.columns = table, list(table.columns)
-
-    def rows(self, columns: list[str]) -> Any:
-        try:
-            return pa.Table.from_pandas(self._table[columns], preserve_index=False)
-        except MISFIT:  # a number among the texts fails only its own row
-            values = [self._table[name].array for name in columns]  # `to_dict` would widen a float32
-            return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-
-    def beside(self, answers: pa.Table, kept: list[str] | None, titles: dict[str, str]) -> Any:
-        pandas = sys.modules["pandas"]
-        # By default, one null would turn a column of integers into floats.
-        nullable = {pa.int32(): "Int32", pa.int64(): "Int64", pa.bool_(): "boolean"}
-        dtypes = {type: pandas.api.types.pandas_dtype(name) for type, name in nullable.items()}
-        added = _json_as_text(answers).to_pandas(types_mapper=dtypes.get, integer_object_nulls=True)
-        own = (self._table if kept is None else self._table[kept]).rename(columns=titles)
-        return pandas.concat([own, added.set_axis(own.index)], axis=1)
-
-
-def _frame_of(table: Any) -> _ArrowFrame:
-    if isinstance(table, pa.Table | pa.RecordBatch):
-        return _ArrowFrame(table)
-    for library, frame in (("pandas", _PandasFrame), ("polars", _PolarsFrame)):
-        if library in sys.modules and isinstance(table, sys.modules[library].DataFrame):
-            return frame(table)
-    raise InvalidRequest(
-        f"map takes a pandas or Polars DataFrame or an Arrow table, not {type(table).__name__}"
-    )
-
-
-def _json_as_text(table: pa.Table) -> pa.Table:
-    return table.cast(pa.schema(f.with_type(pa.string()) if f.type == JSON else f for f in table.schema))
+        return polars.DataFrame([*own.rename(titles), *polars.from_arrow(answers.cast(as_text))])
+    pandas = sys.modules["pandas"]
+    # By default, one null would turn a column of integers into floats.
+    nullable = {pa.int32(): "Int32", pa.int64(): "Int64", pa.bool_(): "boolean"}
+    dtypes = {type: pandas.api.types.pandas_dtype(name) for type, name in nullable.items()}
+    added = answers.cast(as_text).to_pandas(types_mapper=dtypes.get, integer_object_nulls=True)
+    return pandas.concat([own.rename(columns=titles), added.set_axis(own.index)], axis=1)
 
 
 class _ProgressBar:

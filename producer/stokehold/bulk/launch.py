@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections import ChainMap
 from typing import Any
 
 from stokehold.bulk.builder import sink_for
@@ -51,25 +51,12 @@ class Launch:
         self._data, self._sink, self._options, self._on_progress = data, sink, options, on_progress
         self._has_fleet_file = fleet_file is not None
         self._given = list(dict.fromkeys(step.model for step in options.model_steps.values()))
-        self._fleet: Fleet | None = None  # that has the run's models, if they can be started
-        try:
-            from_file = load_fleet(fleet_file) if self._has_fleet_file else None
-            if from_file or all(self._given):
-                self._choose(
-                    lambda name: (
-                        _chosen(from_file, name) if from_file else _chosen(load_fleet(name or ""), None)
-                    )
-                )
-        except InvalidRequest:  # without a file, it can still be a running stack's name or alias
-            if self._has_fleet_file:
-                raise
-
-    def _choose(self, models_for: Callable[[str | None], dict[str, Any]]) -> None:
-        chosen = {name: models_for(name) for name in self._given}
-        self._names: Names = {
-            name: next(iter(own)) if len(own) == 1 else None for name, own in chosen.items()
-        }
-        self._fleet = Fleet(models={name: model for own in chosen.values() for name, model in own.items()})
+        own = _startable(self._given, fleet_file)
+        self._names: Names = {name: min(models) if len(models) == 1 else None for name, models in own.items()}
+        self._fleet = Fleet(models=dict(ChainMap(*reversed(own.values())))) if own else None
+        self._are_folders = all(name and os.path.exists(name) for name in self._given)
+        are_sources = all(name and ("/" in name or os.path.exists(name)) for name in self._given)
+        self._are_sources = self._has_fleet_file or are_sources
 
     async def to_the_end(self, link: Link, stacks: TemporaryStacks) -> RunSummary:
         if self._fleet and stacks.is_warm(self._fleet):
@@ -102,12 +89,6 @@ class Launch:
                     return running.name
             raise
 
-    @property
-    def _are_sources(self) -> bool:
-        return self._has_fleet_file or all(
-            "/" in name or os.path.exists(name) for name in map(str, self._given)
-        )
-
     async def _on_temporary_stack(
         self, stacks: TemporaryStacks, fleet: Fleet, absence: StokeholdError | None
     ) -> RunSummary:
@@ -134,7 +115,7 @@ class Launch:
                 note(f"starting {', '.join(stack.fleet.models)} here, since {reason}")
             await stack.wait_until_warm()
         except StokeholdError as error:
-            may_be_a_name = not (self._has_fleet_file or all(map(os.path.exists, map(str, self._given))))
+            may_be_a_name = not (self._has_fleet_file or self._are_folders)
             if absence and may_be_a_name and (is_beside_a_stack or not self._are_sources):
                 raise type(absence)(f"{absence}\nnor could it be started here: {error}") from error
             raise
@@ -143,11 +124,22 @@ class Launch:
         self.run = Run(session, self._sink, self._with_models(names), self._on_progress)
         return await self.run.to_the_end(self._data)
 
-    def _with_models(self, names: Mapping[str | None, str | None]) -> RunOptions:
+    def _with_models(self, names: Names) -> RunOptions:
         """The options, with each step's model under the stack's own name for it."""
         steps = self._options.model_steps.items()
         renamed = {name: step.model_copy(update={"model": names[step.model]}) for name, step in steps}
         return self._options.model_copy(update={"steps": {**self._options.steps, **renamed}})
+
+
+def _startable(names: list[str | None], fleet_file: Any) -> dict[str | None, dict[str, Any]]:
+    """The settings of the models that each name stands for. It is empty if any cannot be started."""
+    if fleet_file is not None:
+        fleet = load_fleet(fleet_file)
+        return {name: _chosen(fleet, name) for name in names}
+    try:
+        return {name: _chosen(load_fleet(name or ""), None) for name in names}
+    except InvalidRequest:  # it can still be a running stack's name or alias
+        return {}
 
 
 def _chosen(fleet: Fleet, name: str | None) -> dict[str, Any]:

@@ -209,9 +209,7 @@ class RunOptions(Strict):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.update and self.overwrite:
-            raise ValueError(
-                "update and overwrite exclude each other: one keeps answers, the other drops them"
-            )
+            raise ValueError("update and overwrite exclude each other: only one keeps answers")
         if self.update and self.limit is not None:
             raise ValueError("update and limit exclude each other: the rows past the limit would be removed")
         if sum(map(bool, (self.documents, self.images, self.audio, self.format or self.image_column))) > 1:
@@ -241,9 +239,7 @@ class RunOptions(Strict):
 def _parse_steps(given: Any, *, has_media: bool) -> dict[str, ModelOptions | FunctionOptions]:
     tables = _read_steps(Path(given)) if isinstance(given, str | os.PathLike) else given
     if not isinstance(tables, Mapping):
-        raise InvalidRequest(
-            "steps: give a file with a table for each, as in [steps.answer], or a dict of them"
-        )
+        raise InvalidRequest("steps: give a dict, or a file of tables such as [steps.answer]")
     steps: dict[str, ModelOptions | FunctionOptions] = {}
     for name, table in tables.items():
         try:
@@ -271,9 +267,7 @@ def _read_steps(file: Path) -> Any:
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{file} cannot be read as TOML: {error}") from None
     for name in tables.keys() - {"steps"}:
-        raise InvalidRequest(
-            f"{file}: {unknown('key', name, ['steps'])}; write each step as in [steps.answer]"
-        )
+        raise InvalidRequest(f"{file}: {unknown('key', name, ['steps'])}; a step is [steps.NAME]")
     steps = tables.get("steps")
     for table in steps.values() if isinstance(steps, dict) else ():
         if isinstance(table, dict) and isinstance(table.get("schema"), str):

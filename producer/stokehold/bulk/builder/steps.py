@@ -137,7 +137,8 @@ class Steps:
 
         reads, condition = None, self._condition(step.when)
         if name:
-            found = spellings_of(self.reads, known)
+            late = [key for key in prompts.system_names if not find(key, known)]  # later rows may have them
+            found = [*spellings_of(self.reads, known), *late]
             reads = {own: own if own in earlier else self._carry.column_for(own) for own in found}
         # Release 0.1 had no `score` or `label` for pool, so a kept column with such a name must keep it.
         reserved = input.kept if task == "pool" and not name else []

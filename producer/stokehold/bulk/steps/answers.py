@@ -57,19 +57,22 @@ class StepAnswers:
         self._scratch: TemporaryDirectory[str] | None = None
         self._index: Index | None = None
         self._running = HashSet()
-        self.run = self.carried = self.shared = self.removed = 0  # rows
+        self.run = self.carried = self.shared = 0  # rows
+
+    @property
+    def removed(self) -> int:
+        """The old output's rows that no row has equalled."""
+        return self._index.unclaimed if self._index else 0
 
     def open(self, check_running: Callable[[], None] = lambda: None) -> None:
         """In a plain run that is no update, the output is the only record."""
         if self.store.is_update or self.step:
-            self._scratch, self._unhashed = (
-                self.store.scratch(),
-                pa.array(self.store.unhashed_files(), "string"),
-            )
+            self._scratch = self.store.scratch()
+            self._unhashed = pa.array(self.store.unhashed_files(), pa.string())
             self._waiting = RowFile(Path(self._scratch.name, "waiting"))
-            self._load("stored", self.store.stored(self.step, self._with_place), check_running)
+            self._index = self._load("stored", self.store.stored(self.step, self._with_place), check_running)
 
-    def _load(self, name: str, tables: Iterable[pa.Table], check_running: Callable[[], None]) -> None:
+    def _load(self, name: str, tables: Iterable[pa.Table], check_running: Callable[[], None]) -> Index:
         def entries() -> Iterator[tuple[Keys, Keys]]:
             for table in tables:
                 check_running()
@@ -82,7 +85,7 @@ class StepAnswers:
 
         assert self._scratch
         self._stored = RowFile(Path(self._scratch.name, name))
-        self._index = Index(entries())
+        return Index(entries())
 
     def _places(self, table: pa.Table) -> Keys:
         sources, numbers = table["source"].combine_chunks().dictionary_encode(), self._source_numbers
@@ -90,9 +93,8 @@ class StepAnswers:
         rows = np.asarray(table["row"])
         for name, count in self.samples.items():
             rows = rows * count + np.asarray(table[name].fill_null(0))
-        return np.asarray(
-            (known.astype(np.int64)[np.asarray(sources.indices)] << _ROW_BITS) + rows, np.uint64
-        )
+        files = known.astype(np.int64)[np.asarray(sources.indices)]
+        return np.asarray((files << _ROW_BITS) + rows, np.uint64)
 
     def _keys(self, table: pa.Table, digests: NDArray[np.bytes_]) -> Keys:
         """Outside an update no row has moved, and equal rows must not take each other's answers."""
@@ -106,9 +108,8 @@ class StepAnswers:
     def begun(self, contents: Iterable[bytes], is_wanted: Mask, errors: Mapping[int, str]) -> pa.Table:
         """The hash of what each row sends, if it is to, and why a row cannot."""
         texts = list(map(errors.get, range(len(is_wanted)))) if errors else pa.nulls(len(is_wanted))
-        return pa.table(
-            {self.hash: hashes_of(contents, ~is_wanted), self.error: pa.array(texts, pa.string())}
-        )
+        hashes = hashes_of(contents, ~is_wanted)
+        return pa.table({self.hash: hashes, self.error: pa.array(texts, pa.string())})
 
     def find(self, table: pa.Table, are_deterministic: Callable[[], Mask], *, may_wait: bool) -> Positions:
         """Where each row's answer is. `table` has the hashes, which are null for rows that want none."""
@@ -120,7 +121,6 @@ class StepAnswers:
         if may_wait and self.store.is_update:
             alike = np.flatnonzero((found == TO_RUN) & may_share)
             found[alike[self._running.add(digests[alike])]] = WAITS
-        self.removed = self._index.unclaimed
         return found
 
     def sizes(self, found: Positions) -> NDArray[np.int64]:
@@ -173,10 +173,9 @@ class StepAnswers:
         if not (self._scratch and len(self._waiting)):
             return
         stored = self.store.stored(self.step, self._with_place)
-        self._load("new", (table.filter(table["is_saved"]) for table in stored), check_running)
-        assert self._index
+        index = self._load("new", (table.filter(table["is_saved"]) for table in stored), check_running)
         for table in self._waiting.look_up(np.arange(len(self._waiting))):
-            found = self._index.find(self._keys(table, _digests(table[self.hash])), np.ones(len(table), bool))
+            found = index.find(self._keys(table, _digests(table[self.hash])), np.ones(len(table), bool))
             for answers in self._stored.look_up(found) if (found >= 0).all() else [self.table(0, {})]:
                 check_running()
                 rows, table = table[: len(answers)], table[len(answers) :]

@@ -12,6 +12,7 @@ import orjson
 
 from stokehold.bulk.batch import NOT_ASKED
 from stokehold.bulk.cells import Cells, find, fold, is_null
+from stokehold.bulk.steps.columns.pooled import DOCUMENTS
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.requests import Kind, PoolTask
 from stokehold_core.jobs.validation import unknown
@@ -22,7 +23,7 @@ _USUAL = {
     "pool": ("text", "input", "prompt", "data"),
 }
 _BESIDE_AN_IMAGE = ("prompt", "text_input", "text", "input")
-QUERIES, DOCUMENTS = ("query", "queries", "text_1"), ("documents", "document", "text_2")
+QUERIES = ("query", "queries", "text_1")
 _DOCUMENT_CHARACTERS = 100  # a shorter one costs little
 _MANY = 0.1  # of the documents, so that a few duplicates raise no alarm
 _POOLING_BODY = {"data", "model", "priority", "stream"}
@@ -128,9 +129,8 @@ class Prompts:
             return self._asked(cells, columns)
         wording, names = self.wording, self._input_columns(columns)
         if self._media:
-            return list(
-                map(as_chat, self._with_media(cells, self._media, names), self._system_messages(cells))
-            )
+            chats = self._with_media(cells, self._media, names)
+            return list(map(as_chat, chats, self._system_messages(cells)))
         if self._template:
             inputs = self._filled(cells)
         elif len(names) == 2:
@@ -154,9 +154,8 @@ class Prompts:
         views = [replace(cells, unreadable=dict(cells.unreadable)) for _ in self.questions]
         for question, view in zip(self.questions, views, strict=True):
             for index, prompt in enumerate(question.of(view, columns)):
-                rows[index].append(
-                    {NOT_ASKED: view.unreadable[index]} if index in view.unreadable else prompt
-                )
+                reason = view.unreadable.get(index)
+                rows[index].append({NOT_ASKED: reason} if reason else prompt)
         for index, reason in views[0].unreadable.items():
             if all(index in view.unreadable for view in views):
                 cells.unreadable[index] = reason
