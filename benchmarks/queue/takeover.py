@@ -65,7 +65,10 @@ def _until_running(jobs: list[Job[Any]], attempt: int) -> None:
 
 
 def under_load(seconds: float) -> dict[str, float]:
-    with running_fleet({"busy": _BUSY}) as fleet, ExitStack() as spinners:
+    with (
+        running_fleet({"busy": _BUSY}, redis_settings={"maxmemory": "1gb"}) as fleet,
+        ExitStack() as spinners,
+    ):
         for _ in range(_SPINNERS_PER_CORE * len(os.sched_getaffinity(0))):
             spinner = spinners.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             spinners.callback(spinner.kill)
@@ -82,7 +85,6 @@ async def _load(url: str, end: float) -> dict[str, float]:
                 else:  # for a result of 10 MiB
                     job = await client.embed("busy", ["a"] * 2000)
                 await job.result()
-                await store.forget([job.id])
 
         for number in range(136):
             callers.create_task(keep_asking(streams=number >= 8))
@@ -109,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     parser.add_argument("--runs", type=int, default=3, help="of each fault")
-    parser.add_argument("--seconds", type=float, default=120, help="of overload")
+    parser.add_argument("--seconds", type=float, default=60, help="of overload")
     plan = parser.parse_args()
     report = Report(plan.output)
     for number in (SIGKILL, SIGSTOP):
@@ -118,8 +120,8 @@ def main() -> None:
             figures = {"median": statistics.median(runs), "most": max(runs)}
             report.add(f"seconds from {number.name} of {victim} until its {_JOBS} jobs run again", figures)
     report.add("under load", load := under_load(plan.seconds))
-    if load["taken over"]:
-        raise SystemExit("a live worker lost its jobs")
+    if load["taken over"] or not load["jobs"]:
+        raise SystemExit("a live worker lost its jobs, or none ran")
 
 
 if __name__ == "__main__":
