@@ -31,7 +31,7 @@ class Applier(ExitStack):
 
     async def plan(self) -> dict[str, Answer]:
         """By process, in the order in which to change them. Raises if any one cannot take the file."""
-        running = {name: one for name, one in (await self._processes.running()).items() if one.source}
+        running = await self._processes.running()
         readers = [name for name, one in running.items() if not one.has_joined]
         if not readers:
             raise Unavailable("no supervisor or gateway with a fleet file is running on this Redis")

@@ -5,7 +5,6 @@ import json
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from itertools import islice
 from typing import TypedDict
 
 from stokehold.session import Session
@@ -114,19 +113,13 @@ def _models(models: list[ModelStatus]) -> str:
 
 def _workers(workers: list[WorkerStatus]) -> str:
     """By machine, and within one by GPU."""
-    machines: dict[str, list[WorkerStatus]] = {}
-    for worker in sorted(workers, key=lambda w: (w.machine, [(len(gpu), gpu) for gpu in w.gpus])):
-        machines.setdefault(worker.machine, []).append(worker)
-    ordered = [worker for group in machines.values() for worker in group]
-    rows = ((w.name, w.model, w.state, ",".join(w.gpus) or "-", w.restarts, w.detail or "") for w in ordered)
+    workers = sorted(workers, key=lambda w: (w.machine, [(len(gpu), gpu) for gpu in w.gpus]))
+    rows = ((w.name, w.model, w.state, ",".join(w.gpus) or "-", w.restarts, w.detail or "") for w in workers)
     header, *lines = table(("WORKER", "MODEL", "STATE", "GPUS", "RESTARTS", "DETAIL"), rows).split("\n")
-    if len(machines) == 1:
-        return "\n".join([header, *lines])
-    unshown = iter(lines)
-    blocks = (
-        "\n".join([_machine(name, group), *islice(unshown, len(group))]) for name, group in machines.items()
-    )
-    return header + "\n" + "\n\n".join(blocks)
+    machines = [worker.machine for worker in workers]
+    for name in sorted(set(machines), reverse=True) if len(set(machines)) > 1 else ():
+        lines.insert(machines.index(name), "\n" + _machine(name, [w for w in workers if w.machine == name]))
+    return "\n".join([header, *lines])
 
 
 def _machine(name: str, workers: list[WorkerStatus]) -> str:

@@ -12,9 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 PROGRAM = """
 import json, sys
 from stokehold_core.settings.fleet import Fleet
+from stokehold_core.settings.fleet_file import FleetFile
 from stokehold_worker.supervisor.supervisor import supervise
 models, redis_url, only, port = json.loads(sys.argv[1])
-sys.exit(supervise(Fleet(models=models), redis_url, only=only, probe_address=("127.0.0.1", port)))
+file = FleetFile(source="", version="", fleet=Fleet(models=models))
+sys.exit(supervise(file, redis_url, only=only, probe_address=("127.0.0.1", port)))
 """
 
 

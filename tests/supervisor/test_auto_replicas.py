@@ -9,6 +9,7 @@ import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet, load_fleet
+from stokehold_core.settings.fleet_file import FleetFile
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store import Store
 from stokehold_worker.supervisor import placement, supervisor
@@ -232,7 +233,7 @@ def test_a_pooling_model_that_cannot_be_packed_gets_more_replicas_once_that_show
     async def choices():
         async with Store(redis_server.url) as store:
             context = Context(redis_server.url, store)
-            boss = supervisor.Supervisor(fleet, (), context, tmp_path)
+            boss = supervisor.Supervisor(FleetFile(source="", version="", fleet=fleet), (), context, tmp_path)
             first = [replica.placement.choice for replica in boss.replicas]
             running = asyncio.create_task(boss.run(checks_names=True))
             await context.changes.until(lambda: [r.serving for r in boss.replicas] == [True] * 2, PATIENCE)

@@ -53,7 +53,7 @@ def at(revision, **settings):
 def offer(redis_url, *sealed):
     """As anyone with the Redis URL could."""
     status = ProcessStatus(
-        name="x", kind="supervisor", source=None, version=None, serves={}, challenge="", answers={}
+        name="x", kind="supervisor", source="f", version="1", serves={}, challenge="", answers={}
     )
 
     async def check_in():
@@ -114,7 +114,7 @@ def test_a_wrong_or_short_key_is_named(keyed, redis_server, monkeypatch):
         async with Store(redis_server.url) as store:
             return await wait_for_offer(store)
 
-    assert blocking(join).file.version == "1"
+    assert blocking(join).version == "1"
     for key, problem in (("x" * 32, "is not the key of the fleet"), ("x", "must have at least 32")):
         monkeypatch.setenv(KEY_VARIABLE, key)
         with pytest.raises(InvalidRequest, match=f"{KEY_VARIABLE} {problem}"):

@@ -5,6 +5,7 @@ import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
+from stokehold_core.settings.fleet_file import FleetFile
 from stokehold_worker.supervisor.supervisor import supervise
 from tests.supervisor.probed import Probed
 from tests.supervisor.processes import running
@@ -65,11 +66,13 @@ def test_metrics_name_no_tenant_since_they_ask_for_no_key(probed, client):
 
 def test_a_wrong_model_or_a_taken_port_is_refused_before_anything_starts(redis_server, monkeypatch):
     monkeypatch.setattr("stokehold_worker.supervisor.supervisor.configure_logging", lambda: None)
-    fleet = Fleet(models={"chat": fake_model()})
+    fleet, empty = (
+        FleetFile(source="", version="", fleet=Fleet(models=m)) for m in ({"chat": fake_model()}, {})
+    )
     with pytest.raises(InvalidRequest, match="did you mean 'chat'"):
         supervise(fleet, redis_server.url, only=["caht"])
     with pytest.raises(InvalidRequest, match="has no model"):
-        supervise(Fleet(), redis_server.url)
+        supervise(empty, redis_server.url)
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
         pytest.raises(InvalidRequest, match="already in use"),

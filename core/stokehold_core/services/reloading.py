@@ -69,7 +69,7 @@ def proves(request: ReloadRequest, digest: bytes | None) -> bool:
 
 
 class Reloader:
-    def __init__(self, target: Reloadable, file: FleetFile | None, store: Store, data_dir: Path) -> None:
+    def __init__(self, target: Reloadable, file: FleetFile, store: Store, data_dir: Path) -> None:
         self.name = f"{target.kind}.{os.getpid()}@{socket.gethostname()}"
         self._target, self._file, self._data_dir = target, file, data_dir
         self._processes = Processes(store)
@@ -120,8 +120,8 @@ class Reloader:
         return ProcessStatus(
             name=self.name,
             kind=self._target.kind,
-            source=self._file.source if self._file else None,
-            version=self._file.version if self._file else None,
+            source=self._file.source,
+            version=self._file.version,
             serves=self._target.serves(),
             challenge=self._challenge,
             answers=self._answers | progress,
@@ -133,10 +133,7 @@ class Reloader:
         self._answers = dict([*self._answers.items(), (id, answer)][-_ANSWERS_KEPT:])
 
     async def _on_sighup(self) -> None:
-        if self._file:
-            await self._reload(secrets.token_hex(4), partial(FleetFile.read, self._file.source), "apply")
-        else:
-            logger.warning("SIGHUP changes nothing, since this %s has no fleet file", self._target.kind)
+        await self._reload(secrets.token_hex(4), partial(FleetFile.read, self._file.source), "apply")
 
     async def _on_request(self, request: ReloadRequest) -> None:
         if read := await self._proven(request):
@@ -147,8 +144,6 @@ class Reloader:
 
     async def _proven(self, request: ReloadRequest) -> Callable[[], FleetFile] | None:
         """How to read the file that the request's sender has, if this process has it too."""
-        if not self._file:
-            return None
         sources = [self._file.source]
         with suppress(OSError):
             sources.append((self._data_dir / PROPOSAL_FILE).read_text())
@@ -158,7 +153,6 @@ class Reloader:
         return None
 
     async def _reload(self, id: str, read: Callable[[], FleetFile], action: Action) -> Answer:
-        assert self._file
         try:
             file = await asyncio.to_thread(read)
             if action == "take keys":
@@ -196,7 +190,6 @@ class Reloader:
         )
 
     async def _apply(self, file: FleetFile, change: Change) -> None:
-        assert self._file
         for line in differences(self._file.fleet, file.fleet):
             logger.info("%s", line)
         await self._target.change(change)

@@ -39,8 +39,8 @@ class Answer(Record):
 class ProcessStatus(Record):
     name: str
     kind: Kind
-    source: str | None  # its fleet file
-    version: str | None  # of that file, when it was last applied
+    source: str  # its fleet file
+    version: str  # of that file, when it was last applied
     serves: dict[str, list[str]]  # the names that it keeps workers for, and what identifies each one's model
     has_joined: bool = False  # it has no file, and takes its fleet from the supervisor that has
     offers: list[str] = Field(default_factory=list)  # sealed fleets, for those that join it

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from cryptography.fernet import Fernet, InvalidToken
-from pydantic import BaseModel
 
 from stokehold_core.jobs.errors import InvalidRequest, StoreError, Unavailable
 from stokehold_core.services.reloading import Reloadable, Reloader, proves
@@ -31,8 +30,9 @@ _LOOK_SECONDS = 1
 _QUIET_LOOKS = 3  # with no change under way anywhere, which shows that no `apply` is about to ask
 
 
-class Offer(BaseModel, frozen=True):
-    file: FleetFile  # with its models alone
+class Offer(FleetFile, frozen=True):
+    """A fleet file with its models alone."""
+
     sealed_at: float
     is_applied: bool  # or else `apply` has only proposed it
 
@@ -46,8 +46,8 @@ class FleetKey:
         self._cipher = Fernet(base64.urlsafe_b64encode(hashlib.sha256(os.fsencode(secret)).digest()))
 
     def seal(self, file: FleetFile, *, is_applied: bool) -> str:
-        file = file.model_copy(update={"fleet": Fleet(models=file.fleet.models)})
-        offer = Offer(file=file, sealed_at=time.time(), is_applied=is_applied)
+        parts = dict(file) | {"fleet": Fleet(models=file.fleet.models)}
+        offer = Offer(**parts, sealed_at=time.time(), is_applied=is_applied)
         return self._cipher.encrypt(offer.model_dump_json().encode()).decode()
 
     def offers(self, running: Iterable[ProcessStatus]) -> list[Offer]:
@@ -99,7 +99,7 @@ class Joiner(Reloader):
     """Changes when `apply` asks, or by itself if it has missed a change."""
 
     def __init__(self, target: Reloadable, offer: Offer, store: Store, data_dir: Path) -> None:
-        super().__init__(target, offer.file, store, data_dir)
+        super().__init__(target, offer, store, data_dir)
         self._key = FleetKey()
         self._seen_until = offer.sealed_at  # so that nobody can bring an old fleet back by repeating it
 
@@ -117,7 +117,7 @@ class Joiner(Reloader):
     async def _proven(self, request: ReloadRequest) -> Callable[[], FleetFile] | None:
         with suppress(Unavailable, StoreError):
             offers = self._key.offers((await self._processes.running()).values())
-            if proven := [one.file for one in offers if proves(request, bytes.fromhex(one.file.digest))]:
+            if proven := [offer for offer in offers if proves(request, bytes.fromhex(offer.digest))]:
                 if request.action == "apply":
                     self._seen_until = max(self._seen_until, offers[0].sealed_at)
                 return lambda: proven[0]
@@ -136,21 +136,17 @@ class Joiner(Reloader):
         offer = self._key.applied(running)
         if not offer or offer.sealed_at <= self._seen_until or any(one.is_changing for one in running):
             return 0
-        behind = [one.name for one in running if one.has_joined and one.version != offer.file.version]
+        behind = [one.name for one in running if one.has_joined and one.version != offer.version]
         if self.name not in behind:
             return 0
         if quiet_looks < _QUIET_LOOKS + behind.index(self.name):  # so that machines roll one at a time
             return quiet_looks + 1
         self._seen_until = offer.sealed_at
-        await self._reload("catching up", lambda: offer.file, "apply")
+        await self._reload("catching up", lambda: offer, "apply")
         return 0
 
 
-def reloader_for(
-    target: Reloadable, given: Fleet | FleetFile | Offer, store: Store, folder: Path
-) -> Reloader:
-    if isinstance(given, Offer):
-        return Joiner(target, given, store, folder)
-    if isinstance(given, FleetFile) and os.environ.get(KEY_VARIABLE):
-        return Offerer(target, given, store, folder)
-    return Reloader(target, given if isinstance(given, FleetFile) else None, store, folder)
+def reloader_for(target: Reloadable, file: FleetFile, store: Store, data_dir: Path) -> Reloader:
+    if isinstance(file, Offer):
+        return Joiner(target, file, store, data_dir)
+    return (Offerer if os.environ.get(KEY_VARIABLE) else Reloader)(target, file, store, data_dir)

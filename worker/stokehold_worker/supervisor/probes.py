@@ -1,15 +1,11 @@
 """An HTTP port for an orchestrator's probes and for Prometheus."""
 
 import asyncio
-import socket
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
-from typing import Any
 
+from aiohttp import web
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,8 +13,6 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.services.metrics import CONTENT_TYPE, as_text, fleet_metrics
 from stokehold_worker.supervisor.context import Context
 from stokehold_worker.supervisor.replica import Replica
-
-_ANSWER_SECONDS = 8
 
 Answer = tuple[HTTPStatus, bytes]
 
@@ -69,40 +63,19 @@ def _by_worker(texts: Mapping[str, str]) -> bytes:
     return as_text(*families.values())
 
 
-@contextmanager
-def serving(probes: Probes, address: tuple[str, int]) -> Iterator[None]:
-    """Serves on threads, so that a probe still gets an answer when the supervisor's loop is stuck."""
-    loop = asyncio.get_running_loop()
+@asynccontextmanager
+async def serving(probes: Probes, address: tuple[str, int]) -> AsyncIterator[None]:
+    async def respond(request: web.BaseRequest) -> web.Response:
+        status, body = await probes.answer(request.path)
+        return web.Response(status=status, body=body, headers={"Content-Type": CONTENT_TYPE})
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = _ANSWER_SECONDS
-
-        def do_GET(self) -> None:
-            answer = asyncio.run_coroutine_threadsafe(probes.answer(self.path.partition("?")[0]), loop)
-            try:
-                status, body = answer.result(_ANSWER_SECONDS)
-            except TimeoutError:
-                status, body = _verdict(["the supervisor is stuck"])
-            self.send_response(status)
-            self.send_header("Content-Type", CONTENT_TYPE)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, format: str, *args: Any) -> None:
-            pass
-
-    class Server(ThreadingTCPServer):
-        address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-
+    runner = web.ServerRunner(web.Server(respond, access_log=None), shutdown_timeout=1)
+    await runner.setup()
     try:
-        server = Server(address, Handler)
+        await web.TCPSite(runner, *address).start()
     except OSError as error:
         raise InvalidRequest(f"probes cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
+    try:
+        yield
+    finally:
+        await runner.cleanup()

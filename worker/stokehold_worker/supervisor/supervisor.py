@@ -26,7 +26,7 @@ from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.supervisor.auto_replicas import PACKED
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.gpus import installed_gpus, visible_gpus
-from stokehold_worker.supervisor.joining import Offer, Offerer, reloader_for, wait_for_offer
+from stokehold_worker.supervisor.joining import Offerer, reloader_for, wait_for_offer
 from stokehold_worker.supervisor.names import identities, refuse_taken_names
 from stokehold_worker.supervisor.plan import Layout, lay_out, make_plan
 from stokehold_worker.supervisor.registration import Registrar
@@ -39,7 +39,7 @@ _REPORT_SECONDS = 1
 
 
 def supervise(
-    fleet: Fleet | FleetFile | None,
+    file: FleetFile | None,
     redis_url: str,
     *,
     only: Sequence[str] = (),
@@ -47,9 +47,9 @@ def supervise(
     probe_address: tuple[str, int] | None = None,
     data_dir: Path | None = None,
 ) -> int:
-    """Run the fleet's workers, or those of the models in `only`. A fleet with a file can change meanwhile.
+    """Run the fleet's workers, or those of the models in `only`.
 
-    With no fleet, it joins the one that another offers. In a roll, it may give a name to another model.
+    With no file, it joins the fleet that another offers. In a roll, it may give a name to another model.
     Returns 0 after a signal, and 1 when no worker can start. Raises InvalidRequest before any does.
     """
     configure_logging()
@@ -58,13 +58,15 @@ def supervise(
         async with AsyncExitStack() as resources:
             context = Context(redis_url, await resources.enter_async_context(Store(redis_url)))
             check_supported(redis_url)
-            given = await wait_for_offer(context.store) if fleet is None else fleet
+            given = file or await wait_for_offer(context.store)
             supervisor = Supervisor(given, only, context, data_dir or connection.data_dir())
             if probe_address:
                 from stokehold_worker.supervisor.probes import Probes, serving
 
-                resources.enter_context(serving(Probes(supervisor.replicas, context), probe_address))
-            return await supervisor.run(checks_names=fleet is not None and not is_roll)
+                await resources.enter_async_context(
+                    serving(Probes(supervisor.replicas, context), probe_address)
+                )
+            return await supervisor.run(checks_names=bool(file) and not is_roll)
 
     try:
         return asyncio.run(run())
@@ -78,11 +80,8 @@ def supervise(
 class Supervisor:
     kind: Kind = "supervisor"
 
-    def __init__(
-        self, given: Fleet | FleetFile | Offer, only: Sequence[str], context: Context, data_dir: Path
-    ) -> None:
-        file = given.file if isinstance(given, Offer) else given
-        fleet = file.fleet if isinstance(file, FleetFile) else file
+    def __init__(self, file: FleetFile, only: Sequence[str], context: Context, data_dir: Path) -> None:
+        fleet = file.fleet
         for name in only:
             if name not in fleet.models:
                 known = ", ".join(fleet.models)
@@ -93,14 +92,13 @@ class Supervisor:
         context.commits.held = layout.commits
         self._set = ReplicaSet(layout.placements, context)
         self.replicas = self._set.replicas  # a list that changes in place
-        self._reloader = reloader_for(self, given, context.store, data_dir)
+        self._reloader = reloader_for(self, file, context.store, data_dir)
         self._registrar = Registrar(
             layout, context.store, self.replicas, self._reloader, lambda: self._send(self._statuses())
         )
         self._changing = asyncio.Lock()
         self._unpacked: set[str] = set()  # models that turned out not to take the packed path
         self._reported: set[str] = set()
-        self._has_missed_redis = False
 
     async def run(self, *, checks_names: bool) -> int:
         context = self._context
@@ -108,11 +106,13 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, context.changes.notify)
         async with asyncio.TaskGroup() as tasks:
-            is_checked = await self._check_names(checks_names)
+            outage = await self._check_names() if checks_names else None
             self._set.start(tasks)  # engines load even while Redis is away
-            while not (is_checked or self._is_over()):
+            if outage:
+                logger.warning("%s; waiting for it", outage)
+            while outage and not self._is_over():
                 await context.changes.until(self._is_over, _REPORT_SECONDS)
-                is_checked = await self._check_names(checks_names)
+                outage = await self._check_names()
             background = [tasks.create_task(keep_up(context.store, lambda: self._registrar.registered))]
             background.append(tasks.create_task(self._report()))
             changing = [tasks.create_task(self._reloader.run()), tasks.create_task(self._correct_guesses())]
@@ -125,16 +125,13 @@ class Supervisor:
         await self._send(self._statuses(), gone=[r.name for r in self.replicas if not r.failed])
         return 0 if context.stopping else 1
 
-    async def _check_names(self, is_needed: bool) -> bool:
-        """False if Redis is away."""
+    async def _check_names(self) -> str | None:
+        """Returns why Redis cannot tell, if it cannot."""
         try:
-            await self._refuse_taken(self.serves() if is_needed else {})
+            await self._refuse_taken(self.serves())
         except (Unavailable, StoreError) as error:
-            if not self._has_missed_redis:
-                logger.warning("%s; waiting for it", error)
-            self._has_missed_redis = True
-            return False
-        return True
+            return str(error)
+        return None
 
     async def _refuse_taken(self, names: dict[str, list[str]]) -> None:
         await refuse_taken_names(self._context.store, names, leads=isinstance(self._reloader, Offerer))
@@ -184,7 +181,7 @@ class Supervisor:
             async with self._changing:
                 self._unpacked |= misjudged()
                 earlier = self._registrar.layout
-                with suppress(StokeholdError):  # the roll has logged why, and has gone back
+                with suppress(StokeholdError, OSError):  # the roll has logged why, and has gone back
                     layout = replace(await self._lay_out(earlier.fleet), commits=earlier.commits)
                     await self._roll(layout, Change(layout.fleet))
 
