@@ -226,9 +226,9 @@ def images(folder: Path, running: ExitStack) -> Iterator[Case]:
     from PIL import Image
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    one_tile, question = {"do_image_splitting": False}, "What is this?"
+    one_tile, question = {"size": {"longest_edge": 512}}, "What is this?"
     engine = {"max_model_len": 256, "max_num_seqs": 4, "mm_processor_kwargs": one_tile}
-    client, _ = start(running, VIEWER, engine=engine | {"limit_mm_per_prompt": {"image": 1}})
+    client, _ = start(running, VIEWER, engine=engine | {"skip_mm_profiling": True})
     processor = AutoProcessor.from_pretrained(VIEWER, **one_tile)
     network = AutoModelForImageTextToText.from_pretrained(VIEWER, dtype="float32")
 

@@ -7,8 +7,8 @@ import signal
 import tempfile
 import threading
 import weakref
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from stokehold.loading import LoadingLines
 from stokehold.local import LocalStack, LocalSupervisor, write_fleet
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.processes.embedded import EmbeddedRedis
-from stokehold_core.processes.launcher import POLL_SECONDS
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.model import Workload
 
+_POLL_SECONDS = 0.08
 _WATCH_SECONDS = 1
 # A run's output is its record, so this Redis need keep nothing.
 _IN_MEMORY_ONLY = {"appendonly": "no"}
@@ -52,7 +52,7 @@ class TemporaryStack:
 
     async def wait_until_warm(self) -> None:
         while not await asyncio.to_thread(self._check):
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         self.is_sound = True
 
     async def watch(self) -> None:
@@ -62,21 +62,29 @@ class TemporaryStack:
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _check(self) -> bool:
-        with self._guard:
-            if self._is_stopped:
-                raise Unavailable("the stack that this run was to use has been stopped")
+        with self._unless_stopped():
             if not self._processes.components:
                 self._start()
-            try:
-                is_ready = self._processes.check()
-            except StokeholdError as error:
+        try:
+            # Outside the guard, since it needs the background loop, on which a dropped client may stop us.
+            is_ready = self._processes.check()
+        except StokeholdError as error:
+            with self._unless_stopped():
                 advice = "\nthe same command resumes" if self.is_sound else ""
                 self.is_sound, self._keep_logs = False, True
-                raise StokeholdError(f"{error}{advice}") from None
+            raise StokeholdError(f"{error}{advice}") from None
+        with self._unless_stopped():
             if is_ready and any(now.outgrows(self._told[name]) for name, now in self.workloads.items()):
                 write_fleet(self._tables(), self._supervisor.fleet_file)
                 self._supervisor.process.send_signal(signal.SIGHUP)
-            return is_ready
+        return is_ready
+
+    @contextmanager
+    def _unless_stopped(self) -> Iterator[None]:
+        with self._guard:
+            if self._is_stopped:
+                raise Unavailable("the stack that this run was to use has been stopped")
+            yield
 
     def _start(self) -> None:
         folder = Path(tempfile.mkdtemp(prefix="stokehold-"))
