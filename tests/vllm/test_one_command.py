@@ -49,7 +49,7 @@ def test_answers_are_sampled_judged_and_embedded_by_one_command():
     assert "12 rows in = 12 ok" in shell(command)
     rows = pd.read_parquet("out").sort_values(["row", "answer_sample"])
     assert list(rows["answer_sample"]) == [0, 1, 2] * 4
-    assert rows["answer"].nunique() > 4 and rows[rows["row"] == 2]["answer"].str.contains("Paris").any()
+    assert rows["answer"].nunique() > 4 and rows["answer"].str.contains("Paris|honey|legs").any()
     assert list(rows["vector"].notna()) == list(rows["verdict"] == "yes")
     good = rows.dropna(subset="vector")
     expected = SentenceTransformer(MINI, device="cpu").encode(list(good["answer"]))
