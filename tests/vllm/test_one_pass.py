@@ -213,6 +213,12 @@ async def test_logprobs_that_differ_at_start_turn_the_packed_path_off(engine, ca
     assert "ordinary path, as the packed one differs" in caplog.text
 
 
+async def test_an_error_in_a_tasks_pass_leaves_its_rows_to_go_alone(engine, monkeypatch):
+    monkeypatch.setattr(engine._one_pass, "_choose", None)
+    chosen = await task(engine, ["The sky is", "Grass is"], labels=["blue", "green"])
+    assert [one.label for one in chosen] == ["blue", "green"]
+
+
 async def test_after_a_failed_batch_the_ordinary_path_answers(engine, monkeypatch):
     monkeypatch.setattr(engine._one_pass.path.batcher, "failure", RuntimeError("out of memory"))
     assert_as_transformers(

@@ -1,6 +1,7 @@
 """Answers a bulk task, in which each row succeeds or fails alone."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -36,6 +37,8 @@ from stokehold_worker.tasks.answers import (
     has_one_pass,
     non_finite_rows,
 )
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -122,17 +125,26 @@ class _BulkTask:
                 with suppress(InvalidRequest):
                     inputs[row] = GenerateRequest.checked(self._rows.input[row], params).input
             self._on_ended(lent := len(inputs) - len(inputs) // _ONE_PASS_ROWS_IN_A_SLOT)
-            outputs = await engine.in_one_pass(list(inputs.values()), params, self._context)
-            answered, break_at = 0, self._output_bytes + _BYTES_BETWEEN_BREAKS
-            for row, output in zip(inputs, outputs, strict=True):
-                if output:
-                    self._keep(row, output)
-                    answered += 1
-                if self._output_bytes > break_at:
-                    self._check_size()
-                    await asyncio.sleep(0)
-                    break_at = self._output_bytes + _BYTES_BETWEEN_BREAKS
-            self._on_ended(answered - lent)  # those that are left take their slots back
+            try:
+                await self._keep_all(
+                    inputs, await engine.in_one_pass([*inputs.values()], params, self._context)
+                )
+            except (EngineDead, InvalidRequest):
+                raise
+            except Exception as error:  # which only some of the rows may deserve
+                logger.warning("rows go alone, as their pass raised %s", type(error).__name__)
+            # Those that are left take their slots back.
+            self._on_ended(sum(self._outputs[row] is not None for row in inputs) - lent)
+
+    async def _keep_all(self, rows: Iterable[int], outputs: Iterable[Fields | None]) -> None:
+        break_at = self._output_bytes + _BYTES_BETWEEN_BREAKS
+        for row, output in zip(rows, outputs, strict=True):
+            if output:
+                self._keep(row, output)
+            if self._output_bytes > break_at:
+                self._check_size()
+                await asyncio.sleep(0)
+                break_at = self._output_bytes + _BYTES_BETWEEN_BREAKS
 
     async def _answer(self, row: int) -> None:
         rows = self._rows

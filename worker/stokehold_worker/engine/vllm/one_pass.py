@@ -65,10 +65,9 @@ class OnePass:
         if len(inputs) == 1:  # it may be alone in its batch
             longest = min(longest, self.path.pace.min_tokens // 2 + _TOKENS_FOR_A_REQUEST * len(tree.tokens))
         reserved = tree.longest + (params.max_tokens or 0)
+        prompts = await self._prompts(inputs, without_thinking(params), reserved, priority)
         by_ending: dict[bool, Prompts] = {}
-        for number, ids in (
-            await self._prompts(inputs, without_thinking(params), reserved, priority)
-        ).items():
+        for number, ids in prompts.items():
             if len(ids) <= longest and not labeller.has_opened_thinking(tail := labeller.tail(ids)):
                 by_ending.setdefault(tail[-1:].isspace(), {})[number] = ids
 
@@ -78,10 +77,8 @@ class OnePass:
             choices = await self._choose(tree, list(prompts.values()), call)
             for (number, ids), chosen in zip(prompts.items(), choices, strict=False):
                 if chosen:
-                    label = chosen["label"]
-                    answers[number] = (
-                        _fields(_CHOSEN | {"text": label}, len(ids), tree.label_tokens[label]) | chosen
-                    )
+                    choice = _CHOSEN | {"text": (label := chosen["label"])}
+                    answers[number] = _fields(choice, len(ids), tree.label_tokens[label]) | chosen
         return iter(answers)
 
     async def _choose(self, tree: LabelTree, prompts: list[Array], call: Call) -> list[Fields | None]:
@@ -95,22 +92,19 @@ class OnePass:
         asked = np.tile(tree.depths == 0 if prunes else np.ones(len(tree.depths), bool), (len(prompts), 1))
         known, logprobs = np.zeros_like(asked), np.full(asked.shape, -np.inf)
         nodes, head = np.array([tree.tokens, tree.depths]), Head(salt=call.salt or "", top=1)
-        may_think = None
+        may_think = np.zeros(len(prompts), bool)
         while len(rows := np.flatnonzero(asked.any(1))):
             trees = (nodes.compress(chosen, 1) for chosen in asked[rows])
-            found = await self.path.run(
-                with_trees([prompts[row] for row in rows], trees), head, call.context.priority
-            )
-            if found is None:
+            encoded = with_trees([prompts[row] for row in rows], trees)
+            if (found := await self.path.run(encoded, head, call.context.priority)) is None:
                 return []
-            if may_think is None:  # every prompt has the same nodes in the first pass
+            if not known.any():  # every prompt has the same nodes in the first pass
                 likeliest = found[:: len(found) // len(prompts), 2].astype(int).tolist()
                 may_think = np.array([bool(self._labeller.marks_opened_by(token)) for token in likeliest])
             logprobs[asked], known = found[:, 0], known | asked
             if not prunes:
                 break
             asked = tree.worth_asking(logprobs, known, room) & ~may_think[:, None]
-        assert may_think is not None
         return [None if thinks else one for one, thinks in zip(tree.choose(logprobs), may_think, strict=True)]
 
     async def _score(self, inputs: list[Any], params: GenerateParams, call: Call) -> Iterator[Fields | None]:
@@ -127,9 +121,8 @@ class OnePass:
         if found is None or not np.isfinite(found).all():
             return repeat(None, len(inputs))
         outputs = np.split(found, encoded.boundaries.cumsum()[:-1])
-        scored = self._scorer.results(
-            params, [inputs[number] for number in prompts], prompts.values(), outputs
-        )
+        given = [inputs[number] for number in prompts]
+        scored = self._scorer.results(params, given, prompts.values(), outputs)
 
         def answer(number: int) -> Fields:
             choice, entries = next(scored)
