@@ -270,6 +270,13 @@ def test_a_preview_runs_a_random_sample_forecasts_the_whole_and_writes_nothing(f
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_a_preview_of_labels_shows_the_conversation_and_the_label(fleet, questions):
+    with command(
+        fleet.url, questions, "--column", "question", "--labels", "yes,no", "--preview", 3
+    ) as process:
+        assert "prompt: [user] no\ntext: no\nlabel: no\n" in process.stdout.read()
+
+
 def test_the_command_previews_with_no_output(fleet, questions):
     words = (questions, "--template", "Is it {question}?", "--system", "Be brief.", "--preview", 9)
     with command(fleet.url, *words) as process:

@@ -42,4 +42,5 @@ def test_a_preview_shows_each_prompt_in_the_chat_template(chat):
         "<|im_start|>system\nBe brief.<|im_end|>\n"
         "<|im_start|>user\nParis is the capital of France.<|im_end|>\n<|im_start|>assistant\n"
     )
-    assert row["verdict_prompt"].endswith(f"{row['answer']} Right?<|im_end|>\n<|im_start|>assistant\n")
+    assert row["verdict_prompt"] == [{"role": "user", "content": f"{row['answer']} Right?"}]
+    assert row["verdict"] in ("yes", "no")

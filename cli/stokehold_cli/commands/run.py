@@ -196,6 +196,8 @@ def _preview_in_words(preview: "Preview") -> str:
 def _shortened(value: object) -> str:
     if isinstance(value, list) and len(value) > 8 and isinstance(value[0], float):
         return f"[{value[0]:.4f}, {value[1]:.4f}, … {len(value):,} in all]"
+    if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
+        value = "\n".join(f"[{message['role']}] {message.get('content')}" for message in value)
     text, half = str(value), _SHOWN_CHARACTERS // 2
     return text if len(text) <= 2 * half else f"{text[:half]} […] {text[-half:]}"
 

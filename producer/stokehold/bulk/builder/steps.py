@@ -132,7 +132,7 @@ class Steps:
         )
         params = columns.params(given)
         target = target_of(model.name, prompts.wording, params)
-        if is_preview and (prompts.wording.is_chat or prompts.wording.media):
+        if is_preview and prompts.wording.is_chat and not (is_audio or "labels" in params):  # which refuse it
             params["return_prompt_text"] = True
 
         reads, condition = None, self._condition(step.when)
