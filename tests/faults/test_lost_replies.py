@@ -37,7 +37,7 @@ def test_a_worker_loses_nothing_and_runs_nothing_twice_when_a_command_or_its_rep
 ):
     supervise_at(relay.url, chat=model({"token_seconds": 0.01}, lease_seconds=600))
     answer(client.generate("chat", "loads the scripts", stream=True))
-    claim, deltas, outcome = b"one two three", b'"text":" two~', b'"SUCCESS"'
+    claim, deltas, outcome = b"one two three", b'" two~', b'"SUCCESS"'
     losses = [("reply", claim)] + [
         (what, sent) for what in ("command", "reply to") for sent in (deltas, outcome)
     ]
@@ -53,7 +53,7 @@ def test_a_worker_loses_nothing_and_runs_nothing_twice_when_a_command_or_its_rep
     assert restarts(redis_server.url) == 0
 
 
-@pytest.mark.parametrize("missed", [b'"text":" two~', b'["end"'])
+@pytest.mark.parametrize("missed", [b'" two~', b'["end"'])
 def test_a_client_that_misses_a_notification_still_reads_the_whole_stream(missed, supervise, model, relay):
     supervise(chat=model({"token_seconds": 0.01}))
     with Client(relay.url) as client:
