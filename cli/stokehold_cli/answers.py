@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from stokehold import EmbedResult, GenerateResult, Job, PoolResult, StokeholdError
-from stokehold_cli.terminal import note, show, show_json
+from stokehold_cli.terminal import show, show_json
 from stokehold_core.jobs.results import Result, RowsResult
+from stokehold_core.logs import note
 
 _QUIET_SECONDS = 2  # a job that is queued for longer says why
 

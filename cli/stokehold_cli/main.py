@@ -8,7 +8,6 @@ import typer
 
 from stokehold_cli.commands import apply, jobs, queue, run, serving, setup, status
 from stokehold_cli.options import flattened
-from stokehold_cli.terminal import note
 from stokehold_core.extras import hint_for
 from stokehold_core.jobs.errors import (
     AccessDenied,
@@ -20,6 +19,7 @@ from stokehold_core.jobs.errors import (
     UnknownJob,
     UnknownModel,
 )
+from stokehold_core.logs import note
 
 # Any other error gives 1, and `run` gives 3 when some of its rows failed.
 _EXIT_CODES = {

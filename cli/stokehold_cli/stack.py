@@ -15,10 +15,11 @@ from stokehold.background import blocking
 from stokehold.loading import LoadingLines
 from stokehold.local import Component, LocalStack, Supervisor
 from stokehold_cli.listening import Invitation
-from stokehold_cli.terminal import note, show, table, without_login
+from stokehold_cli.terminal import show, table, without_login
 from stokehold_core import extras
 from stokehold_core.connection import URL_FILE, data_dir
 from stokehold_core.jobs.errors import InvalidRequest, StokeholdError
+from stokehold_core.logs import note
 from stokehold_core.processes.embedded import EmbeddedRedis, write_private
 from stokehold_core.processes.launcher import free_port
 from stokehold_core.processes.readiness import answers_http

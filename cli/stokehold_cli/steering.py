@@ -6,11 +6,12 @@ import time
 
 from stokehold.session import Session
 from stokehold.waiting import why_held
-from stokehold_cli.terminal import duration, note, table
+from stokehold_cli.terminal import duration, table
 from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout, StokeholdError
 from stokehold_core.jobs.listing import MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage, ListedJob
 from stokehold_core.jobs.status import ModelStatus, WorkerStatus
 from stokehold_core.jobs.validation import unknown, validated
+from stokehold_core.logs import note
 
 _DRAIN_POLL_SECONDS = 0.25
 

@@ -1,11 +1,10 @@
-"""What the commands print, with control codes escaped. Answers go to stdout, and remarks to stderr."""
+"""What the commands print, with control codes escaped. Remarks go to stderr, by `logs.note`."""
 
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stokehold_core.logs import inert
-from stokehold_core.logs import note as note
 
 
 def show(text: str, end: str = "\n") -> None:

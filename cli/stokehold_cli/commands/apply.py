@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from stokehold_cli.options import DataDir, RedisUrl
-from stokehold_cli.terminal import note, show
+from stokehold_cli.terminal import show
 from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.logs import note
 
 
 def apply(

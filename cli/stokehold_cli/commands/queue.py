@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from stokehold_cli.options import Priority, Remote
-from stokehold_cli.terminal import note
 from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_core.logs import note
 
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 

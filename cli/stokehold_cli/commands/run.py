@@ -9,7 +9,8 @@ import typer
 from stokehold_cli.commands.jobs import Pairs, Params, Tenant
 from stokehold_cli.inputs import fields_of
 from stokehold_cli.options import AsJson, DataDir, RedisUrl
-from stokehold_cli.terminal import duration, note, show, show_json
+from stokehold_cli.terminal import duration, show, show_json
+from stokehold_core.logs import note
 
 if TYPE_CHECKING:
     from stokehold import RunSummary

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stokehold_cli.options import Remote, Timeout
-from stokehold_cli.terminal import note, show, show_json
+from stokehold_cli.terminal import show, show_json
 from stokehold_core.jobs.errors import InvalidRequest, JobCancelled, JobExpired, JobFailed
+from stokehold_core.logs import note
 
 if TYPE_CHECKING:
     from stokehold.session import Session
