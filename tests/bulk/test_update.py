@@ -14,7 +14,7 @@ from stokehold.bulk.places import Place
 from stokehold.bulk.sinks.output import Output
 from tests.bulk.command import command
 from tests.bulk.files import TOO_LONG, column, jsonl, parquet, records, texts
-from tests.bulk.test_typed_answers import FULL, LEAST, Ticket
+from tests.bulk.steps.test_typed_answers import FULL, LEAST, Ticket
 from tests.support import eventually, fake_model, runs
 
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}

@@ -121,7 +121,7 @@ def test_every_query_parses_and_names_only_metrics_and_labels_that_are_exported(
     exported = {
         s.name: set(s.labels) for family in text_string_to_metric_families(text) for s in family.samples
     }
-    for query in (query for query in queries if "vllm:" not in query):  # tests/vllm/test_sharing.py has those
+    for query in (query for query in queries if "vllm:" not in query):  # tests/vllm has those
         names = re.findall(r"stokehold_\w+", query)
         assert names and set(names) <= set(exported), query
         labels = re.findall(r"(\w+)=", query) + re.findall(

@@ -31,7 +31,7 @@ from tests.tools import tool
 ADDRESS = "127.0.0.1:8000"
 TUTORIAL = "docs/tutorial.md"
 TESTED_ELSEWHERE = {"docs/webhooks.md", "docs/models.md", "docs/recipes.md", TUTORIAL}
-# These never end, need a dead engine, a live run or worker, or real models (tests/vllm/test_one_command.py).
+# These never end, need a dead engine, a live run or worker, or real models (see tests/vllm/runs).
 ONLY_PARSED = re.compile(
     r"stokehold (drain|doctor|remove) |cancel --run|stokehold up |--watch|--replay|stokehold run examples/"
 )
@@ -112,7 +112,7 @@ def run_shell_examples(page, stack):
 
 def load_fleet_files(page):
     for text in examples(page, "toml"):
-        if text.startswith("[steps."):  # which tests/vllm/test_one_command.py runs
+        if text.startswith("[steps."):  # which tests/vllm/runs/test_one_command.py runs
             assert text == (ROOT / "examples/steps.toml").read_text()
             continue
         Path("fleet.toml").write_text(text)

@@ -4,8 +4,8 @@ import asyncio
 
 from stokehold_worker.supervisor.changes import Changes
 from stokehold_worker.supervisor.loading import Loading
+from tests.supervisor.gpus.test_placement import GIB, MEMORY, machine, placed
 from tests.supervisor.processes import workers
-from tests.supervisor.test_placement import GIB, MEMORY, machine, placed
 from tests.support import eventually, fake_model
 
 

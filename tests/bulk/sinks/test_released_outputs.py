@@ -26,7 +26,7 @@ def begun_by(fleet, tmp_path):
         return fleet.client.run(tmp_path / source, tmp_path / name, **options | {"limit": None} | changes)
 
     def begun_by(commit):
-        shutil.unpack_archive(Path(__file__).parent / "samples" / f"{commit}.zip", tmp_path)
+        shutil.unpack_archive(Path(__file__).parents[1] / "samples" / f"{commit}.zip", tmp_path)
         return run
 
     return begun_by

@@ -1,4 +1,4 @@
-"""Uploads and reply formats, on the fake engine. tests/vllm/test_audio.py has real speech."""
+"""Uploads and reply formats, on the fake engine. tests/vllm/generating/test_audio.py has real speech."""
 
 import base64
 import os

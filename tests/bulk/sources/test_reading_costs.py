@@ -49,7 +49,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads its memor
 def read_capped(path, column="text", batches=None):
     """The number of rows or the refusal, and by how many MiB the reading raised the peak of memory."""
     command = [sys.executable, "-c", CAPPED, json.dumps([str(path), column, batches])]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
 
 
 def repeated_documents():

@@ -17,7 +17,7 @@ from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.vllm.releases import TESTED
 from tests.vllm.names import Release, missing
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ENGINE = ROOT / "worker/stokehold_worker/engine"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "stokehold-tests"
 
@@ -51,7 +51,7 @@ def test_the_generate_embed_and_pool_tests_pass_on_the_newest_cpu_build():
         [python, "-c", "import vllm; print(vllm.__version__)"], env=env, text=True
     )
     assert NEWEST_CPU_BUILD in loaded
-    tests = ["-m", "not slow", "tests/vllm/test_generate.py", "tests/vllm/test_pool.py"]
+    tests = ["-m", "not slow", "tests/vllm/generating/test_generate.py", "tests/vllm/pooling/test_pool.py"]
     ran = subprocess.run(
         [python, "-m", "pytest", "-q", *tests], cwd=ROOT, env=env, capture_output=True, text=True
     )

@@ -9,7 +9,7 @@ from stokehold_worker.supervisor.gpus import Gpu
 from stokehold_worker.supervisor.host import Host
 from stokehold_worker.supervisor.placement import place
 from stokehold_worker.supervisor.sizing import fit_to_workloads
-from tests.supervisor.test_auto_replicas import GIB, LLAMA, MINILM, SMOL, cards
+from tests.supervisor.gpus.test_auto_replicas import GIB, LLAMA, MINILM, SMOL, cards
 
 HOST = Host(cores=128, memory=1024 * GIB)
 SHORT = {"prompt_tokens": 500_000, "answer_tokens": 1000}

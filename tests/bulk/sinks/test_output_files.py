@@ -14,8 +14,8 @@ from stokehold.bulk.column_types import exact_json, json_array
 from stokehold.bulk.sinks import access
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.output import Contents
-from tests.bulk import test_sinks
 from tests.bulk.files import column, jsonl, parquet
+from tests.bulk.sinks import test_sinks
 
 
 def table_of(values, name="x"):

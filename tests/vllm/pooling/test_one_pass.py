@@ -15,9 +15,9 @@ from stokehold_worker.engine.vllm.one_pass import OnePass
 from stokehold_worker.tasks.answers import answer, answer_alone
 from stokehold_worker.tasks.rows import answer_rows
 from tests.vllm.conftest import CHAT
+from tests.vllm.generating.test_language_model_conformance import CAPITALS, EXAMPLES, reference
 from tests.vllm.in_process import started
 from tests.vllm.language_model import assert_same_choice
-from tests.vllm.test_language_model_conformance import CAPITALS, EXAMPLES, reference
 
 pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="module")]
 

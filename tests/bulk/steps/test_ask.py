@@ -9,7 +9,7 @@ from stokehold import InvalidRequest
 from tests.bulk.command import command
 from tests.bulk.files import TOO_LONG, column, jsonl, parquet, records
 from tests.bulk.reading import open_input, rows_of
-from tests.bulk.test_chunking import words
+from tests.bulk.steps.test_chunking import words
 
 GENERATE = {"model": "m", "task": "generate"}
 ASK = {"who": "{text} Who?", "why": "{text} Why, {name}?"}

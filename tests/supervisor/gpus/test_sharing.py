@@ -125,7 +125,7 @@ def test_the_benchmark_serves_both_models_across_switches(tmp_path):
     engine = json.dumps({"token_seconds": 0.02, "switch_seconds": 0.1})
     options = ["--model=fake", "--backend=fake", f"--engine={engine}", "--clients=8", "--longest=20"]
     command = [sys.executable, "-m", "benchmarks.sharing", *options, f"--output={tmp_path / 'figures'}"]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
     figures = json.loads((tmp_path / "figures").read_text())
     assert figures["output_tokens"] == 8 * 2 * 20
     assert figures["switches"] >= 2

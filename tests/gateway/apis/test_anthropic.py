@@ -1,4 +1,4 @@
-"""Anthropic's SDK, on the fake engine. tests/vllm/test_other_apis.py has it on a real model."""
+"""Anthropic's SDK, on the fake engine. tests/vllm/http/test_other_apis.py has it on a real model."""
 
 import json
 

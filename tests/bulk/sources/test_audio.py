@@ -1,4 +1,4 @@
-"""Audio files in a run, on the fake engine. tests/vllm/test_audio.py has real speech."""
+"""Audio files in a run, on the fake engine. tests/vllm/generating/test_audio.py has real speech."""
 
 import base64
 

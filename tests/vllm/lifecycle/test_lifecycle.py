@@ -27,7 +27,7 @@ def late_start(folder, fleet_redis, tmp_path_factory):
     """A model whose first start fails, with the jobs that were queued before it."""
     tickets = tmp_path_factory.mktemp("tickets")
     (tickets / "one").touch()
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     table = {
         "model": str(folder),
         "gpus": [],
@@ -124,7 +124,7 @@ def test_a_cause_that_cannot_heal_stops_at_once_by_name(folder, supervise, table
 def test_an_engine_that_is_killed_as_its_start_ends_is_started_again(folder, supervise, client, tmp_path):
     (ticket := tmp_path / "ticket").touch()
     engine = SMALL | {"worker_extension_cls": "tests.vllm.early_death.Extension"}
-    env = {"DEATH_TICKET": str(ticket), "PYTHONPATH": str(Path(__file__).parents[2])}
+    env = {"DEATH_TICKET": str(ticket), "PYTHONPATH": str(Path(__file__).parents[3])}
     supervisor = supervise(wait=False, base={"model": str(folder), "gpus": [], "engine": engine, "env": env})
     eventually(lambda: "base" in survey(supervisor.redis_url))
     job = client.generate("base", "a", max_tokens=2, ignore_eos=True)

@@ -21,7 +21,7 @@ from stokehold_core.connection import connect
 from stokehold_core.jobs.requests import parse_task
 from tests.support import PATIENCE, closing_app, eventually
 
-MANUAL = Path(__file__).parents[2] / "docs/celery.md"
+MANUAL = Path(__file__).parents[3] / "docs/celery.md"
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.bulk.documents import workbook
 from tests.bulk.files import column
 from tests.bulk.reading import open_input, read_rows, read_texts, rows_of, save
 
-SAMPLES = Path(__file__).with_name("workbooks")
+SAMPLES = Path(__file__).parent.with_name("workbooks")
 MAY_6 = 45418
 
 

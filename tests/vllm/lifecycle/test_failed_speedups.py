@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 def test_a_real_engine_comes_up_without_each_speedup_that_killed_its_start(warm):
     env = {"STOKEHOLD_EARLY_IMPORT": "1", "TORCHDYNAMO_DISABLE": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")])
     engine = {"max_num_seqs": 32, "worker_extension_cls": "tests.vllm.faulty_speedups.Extension"}
     with warm("faulty", model=MINI, engine=engine, env=env) as model:
         assert model.embed("Hi").vectors.shape == (1, 384)

@@ -13,7 +13,7 @@ from tests.vllm.conftest import MINI, PATIENCE, RANK
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
-DASHBOARD = Path(__file__).parents[2] / "deploy/grafana-dashboard.json"
+DASHBOARD = Path(__file__).parents[3] / "deploy/grafana-dashboard.json"
 
 
 @pytest.fixture

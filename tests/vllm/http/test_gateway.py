@@ -213,7 +213,7 @@ def guidellm(gateway, folder, rows, tokenizer, *arguments, **backend):
     flags = [part for name, value in options.items() for part in (f"--{name}", json.dumps(value))]
     command = [
         sys.executable,
-        Path(__file__).with_name("run_guidellm.py"),
+        Path(__file__).parent.with_name("run_guidellm.py"),
         "run",
         *flags,
         *arguments,

@@ -10,7 +10,7 @@ from tests.support import fake_model
 
 pytestmark = pytest.mark.slow
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 
 
 def run(*command, **options):

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.support.local_ray import ray_environment
 from tests.manual import examples, run_python
-from tests.vllm.test_newer_releases import CACHE
+from tests.vllm.lifecycle.test_newer_releases import CACHE
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 

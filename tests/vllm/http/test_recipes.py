@@ -12,7 +12,7 @@ import pytest
 
 from tests.manual import ROOT, examples
 from tests.vllm.conftest import CHAT
-from tests.vllm.test_newer_releases import CACHE
+from tests.vllm.lifecycle.test_newer_releases import CACHE
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -48,7 +48,7 @@ def run(gateway_url, tmp_path):
     def run(python, *arguments):
         command = [
             python,
-            Path(__file__).with_name("offline.py"),
+            Path(__file__).parent.with_name("offline.py"),
             str(httpx.URL(gateway_url).port),
             *arguments,
         ]

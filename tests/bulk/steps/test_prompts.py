@@ -14,7 +14,7 @@ from stokehold.bulk.cells import BATCH_ROWS
 from stokehold.bulk.sending.prefixes import sort_keys
 from tests.bulk.files import jsonl, parquet
 from tests.bulk.reading import open_input, read_texts, rows_of, save
-from tests.bulk.test_chunking import words
+from tests.bulk.steps.test_chunking import words
 
 GENERATE = {"model": "m", "task": "generate"}
 
