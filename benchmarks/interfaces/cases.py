@@ -65,7 +65,10 @@ def start(running: ExitStack, model: str, **table: Any) -> tuple[Client, str]:
 
 
 def answers_in(output: Path, column: str) -> list[Any]:
-    return pd.read_parquet(output).sort_values(["source", "row"])[column].tolist()
+    rows = pd.read_parquet(output).sort_values(["source", "row"])
+    if errors := rows["error"].dropna().tolist():
+        raise SystemExit(f"rows failed: {errors[0]}")
+    return rows[column].tolist()
 
 
 def commands(folder: Path, running: ExitStack) -> Iterator[Case]:
@@ -88,7 +91,7 @@ def commands(folder: Path, running: ExitStack) -> Iterator[Case]:
     script = "import redis, sys; print(redis.from_url(sys.argv[1]).llen('stokehold.m'))"
     yield Case(
         "status",
-        5000,
+        2500,
         fill_queue,
         lambda _: json.loads(command("status", "--json", "--redis-url", url))["models"][0]["waiting"],
         lambda _: int(python("-c", script, url)),
@@ -140,7 +143,7 @@ def embedding(folder: Path, running: ExitStack) -> Iterator[Case]:
         "/v1/embeddings": over_http,
         "Batch API": batch_api,
     }.items():
-        yield Case(name, 400, texts, call, encode)
+        yield Case(name, 200, texts, call, encode)
 
     def written(count: int, seed: int) -> list[str]:
         pd.DataFrame({"text": texts(count, seed)}).to_parquet(source)
@@ -157,7 +160,7 @@ def embedding(folder: Path, running: ExitStack) -> Iterator[Case]:
     def embed(texts: list[str]) -> Any:
         return json.loads(command("embed", "m", *texts, "--json", "--redis-url", url))["vectors"]
 
-    yield Case("stokehold run", 400, written, run, script, warms_up=False)
+    yield Case("stokehold run", 200, written, run, script, warms_up=False)
     yield Case("stokehold embed", 1, written, embed, script, warms_up=False)
 
 
@@ -224,13 +227,18 @@ def audio(folder: Path, running: ExitStack) -> Iterator[Case]:
 
 def images(folder: Path, running: ExitStack) -> Iterator[Case]:
     from PIL import Image
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
-    one_tile, question = {"size": {"longest_edge": 512}}, "What is this?"
-    engine = {"max_model_len": 256, "max_num_seqs": 4, "mm_processor_kwargs": one_tile}
-    client, _ = start(running, VIEWER, engine=engine | {"skip_mm_profiling": True})
-    processor = AutoProcessor.from_pretrained(VIEWER, **one_tile)
+    model, question = folder / "model", "What is this?"
     network = AutoModelForImageTextToText.from_pretrained(VIEWER, dtype="float32")
+    # At its usual 17 tiles of 512 pixels, a small CPU takes a minute for an image.
+    processor = AutoProcessor.from_pretrained(VIEWER, image_seq_len=4)
+    processor.image_processor = AutoImageProcessor.from_pretrained(
+        VIEWER, size={"longest_edge": 256}, max_image_size={"longest_edge": 128}
+    )
+    for part in (network, processor):
+        part.save_pretrained(model)
+    client, _ = start(running, str(model), engine={"max_model_len": 256, "max_num_seqs": 8})
 
     def pictures(count: int, seed: int) -> Iterator[bytes]:
         for colours in np.random.default_rng(seed).integers(0, 256, (count, 2, 2, 3), np.uint8):
@@ -252,7 +260,7 @@ def images(folder: Path, running: ExitStack) -> Iterator[Case]:
         ]
         return [text.strip() for text in processor.batch_decode(written, skip_special_tokens=True)]
 
-    yield Case("client.run, images", 3, _files(folder, pictures, ".png"), run, plain)
+    yield Case("client.run, images", 4, _files(folder, pictures, ".png"), run, plain)
 
 
 GROUPS = {each.__name__: each for each in (commands, embedding, generation, audio, images)}

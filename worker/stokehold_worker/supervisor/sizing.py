@@ -61,13 +61,12 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
     for work in works:
         own_gpus = changes[work.model.name].get("gpus", work.model.gpus)
         changes[work.model.name] |= _speed_ups(work, own_gpus if gpus else [])
-    for [work, *others] in groups:
-        own = changes[work.model.name]
-        used = max((_used_share(gpus[index]) for index in own.get("gpus", ())), default=0)
-        if used > _USABLE - VLLM_DEFAULT and not others and work.model.backend == "vllm":
-            own["engine"] = {MEMORY: round(max(0.01, _USABLE - used), 2)} | own.get(
-                "engine", work.model.engine
-            )
+    for work in unplaced:
+        changed = changes[work.model.name]
+        used = max((_used_share(gpus[index]) for index in changed.get("gpus", ())), default=0)
+        if used > _USABLE - VLLM_DEFAULT and "share" not in changed and work.model.backend == "vllm":
+            what_is_free = {MEMORY: round(max(0.01, _USABLE - used), 2)}
+            changed["engine"] = what_is_free | changed.get("engine", work.model.engine)
     return [model.model_copy(update=changes.get(model.name)) for model in models]
 
 
