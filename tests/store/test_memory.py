@@ -107,6 +107,25 @@ def test_all_end_as_they_are_read_and_a_later_read_says_what_happened(bench, wor
     assert bench.redis.ttl(f"celery-task-meta-{first.id}") > 80_000
 
 
+def test_the_copies_that_wait_for_a_celery_app_count_too(bench, worker, plain):
+    sent = [plain.send_task("stokehold.generate", ["a"], queue="stokehold.m") for _ in range(40)]
+    eventually(lambda: bench.redis.pubsub_numsub(f"celery-task-meta-{sent[-1].id}")[0][1])
+    assert blocking(bench.store.why_full) is None  # the last measurement
+    worker.work(RESULT)
+    assert used(bench, "used_memory_peak") < LIMIT
+
+
+def test_the_oldest_of_a_celery_apps_tasks_passes_whichever_worker_has_it(bench, worker, plain):
+    sent = [plain.send_task("stokehold.generate", ["a"], queue="stokehold.m") for _ in range(60)]
+    eventually(lambda: bench.redis.pubsub_numsub(f"celery-task-meta-{sent[-1].id}")[0][1])
+    assert blocking(bench.store.why_full) is None
+    slow = CycleWorker(bench, "slow")
+    slow.cycle.run()
+    worker.work(RESULT)
+    slow.work(RESULT)
+    assert bench.states(sent[:2]) == ["succeeded", "running"]
+
+
 def test_celery_is_told_too(bench, worker, jobs, plain):
     for job in jobs[:12]:
         collect(worker, job)

@@ -95,14 +95,17 @@ end
 -- A caller may wait for one job before it reads the results that hold that job back. So each tenant has
 -- one pass, for a job that is awaited. It is free again once that job's result has gone. In case that caller
 -- has left, it is also given out anew after a while, for as long as that leaves room for other tenants.
-local function take_pass(tenant, id, bytes)
+-- Celery does not say which task it waits for, so one that `started` before the last may pass too.
+local function take_pass(tenant, id, bytes, started)
   local pass, used, limit = key('pass', tenant), memory()
-  local last_id = call('GET', pass)
+  local last_started, last_id = string.match(call('GET', pass) or '', '^(%S+) (.*)')
   if last_id == id then return true end
   local last = last_id and load(last_id)
   local has_result = last and last.state == 'succeeded' and not last.dropped
   if has_result and call('EXISTS', outcome_key(last_id)) == 1 or last and not is_final(last) then
-    if DAY - call('TTL', pass) < PASS_SECONDS or used + bytes > SECOND_PASS_UP_TO * limit then return false end
+    local is_older = started and started < tonumber(last_started) and used + bytes <= limit
+    local is_late = DAY - call('TTL', pass) >= PASS_SECONDS and used + bytes <= SECOND_PASS_UP_TO * limit
+    if not (is_older or is_late) then return false end
   end
-  return call('SET', pass, id, 'EX', DAY)
+  return call('SET', pass, (started or now) .. ' ' .. id, 'EX', DAY)
 end

@@ -72,6 +72,11 @@ local function has_ended(id, job)
   return state and true or false
 end
 
+-- For Celery's `get()`. An app subscribes when it sends a task, and Redis holds a copy until that app listens.
+local function announce(id, outcome) add(MEMORY, 'written', call('PUBLISH', outcome_key(id), outcome) * #outcome) end
+
+local function has_subscriber(id) return call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 end
+
 -- Writing a run's vectors to disk would take most of Redis's time, and keep urgent jobs waiting. So a large
 -- outcome that `is_repeatable` goes to no file and no replica. If it is lost, its run sends the task again.
 local function store_outcome(id, job, state, outcome, is_repeatable)
@@ -82,10 +87,8 @@ local function store_outcome(id, job, state, outcome, is_repeatable)
   end
   call('SET', outcome_key(id), outcome, 'EX', job.ttl)
   if not is_durable then redis.set_repl(redis.REPL_ALL) end
-  -- For Celery's `get()`. Even with nobody listening, publishing would copy a large outcome.
-  if #outcome <= INLINE_BYTES or call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 then
-    call('PUBLISH', outcome_key(id), outcome)
-  end
+  -- Even with nobody listening, publishing would copy a large outcome.
+  if #outcome <= INLINE_BYTES or has_subscriber(id) then announce(id, outcome) end
   close_record(id, job, state, outcome)
 end
 
@@ -93,9 +96,7 @@ end
 local function store_staged(id, job, state, staged)
   call('RENAME', staged, outcome_key(id))
   call('EXPIRE', outcome_key(id), job.ttl)
-  if call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 then
-    call('PUBLISH', outcome_key(id), call('GET', outcome_key(id)))
-  end
+  if has_subscriber(id) then announce(id, call('GET', outcome_key(id))) end
   close_record(id, job, state)
 end
 

@@ -25,9 +25,9 @@ end
 local function may_pass(tenant, id, bytes)
   local message_bytes = call('HSTRLEN', key('held', lease), id) + call('STRLEN', key('body', id))
   if bytes + KEYS_BYTES <= message_bytes then return true end -- ending it frees memory
-  local is_awaited = call('SISMEMBER', key('awaited', tenant.name), id) == 1
-    or not tenant.waits and call('PUBSUB', 'NUMSUB', outcome_key(id))[2] > 0 -- by Celery's `get()`
-  return is_awaited and take_pass(tenant.name, id, bytes)
+  if call('SISMEMBER', key('awaited', tenant.name), id) == 1 then return take_pass(tenant.name, id, bytes) end
+  local job = not tenant.waits and has_subscriber(id) and load(id)
+  return job and take_pass(tenant.name, id, bytes, job.started)
 end
 
 local function over(what, share)
