@@ -137,7 +137,9 @@ def test_greedy_answers_are_as_near_to_stock_vllm_and_to_float32_as_stock_is(
     gap["after another prefix"] = scored(stock, wrong_prompts, chosen["fast"])[1].mean()
     print(f"\nmean gap {json.dumps(gap)}; mean error against float32 {json.dumps(error)}")
     assert error["fast"] <= 1.1 * error["stock"]
-    assert gap["fast"] <= 2 * max(gap["stock"], gap["stock, in fours"]) < gap["after another prefix"] / 10
+    # After short prompts stock vLLM may round just as it does for a prompt, and then has no gap at all.
+    stock_gap = max(gap["stock"], gap["stock, in fours"], error["stock"] / 50)
+    assert gap["fast"] <= 2 * stock_gap < gap["after another prefix"] / 10
 
 
 def test_answers_stay_right_through_preemption_and_to_the_end_of_the_context(engines):
