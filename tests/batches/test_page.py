@@ -112,7 +112,7 @@ def test_it_warns_of_a_redis_that_is_full_or_keeps_no_file(page, stack):
         try:
             page.reload()
             expect(page.locator("#warnings p")).to_contain_text(
-                ["new jobs are refused", "no append-only file"]
+                ["wait or are refused", "no append-only file"]
             )
         finally:
             redis.config_set(*itertools.chain(*before.items()))

@@ -182,7 +182,7 @@ def _rendered(
         texts, _ = render_jinja_template([chat], chat_template=template, **variables)
     except Exception:
         return []
-    return texts[0]
+    return str(texts[0])
 
 
 def _special_tokens(tokenizer: Tokenizer, text: str, second: str | None = None) -> list[bytes]:
