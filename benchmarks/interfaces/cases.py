@@ -227,18 +227,23 @@ def audio(folder: Path, running: ExitStack) -> Iterator[Case]:
 
 def images(folder: Path, running: ExitStack) -> Iterator[Case]:
     from PIL import Image
-    from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
     model, question = folder / "model", "What is this?"
-    network = AutoModelForImageTextToText.from_pretrained(VIEWER, dtype="float32")
-    # At its usual 17 tiles of 512 pixels, a small CPU takes a minute for an image.
+    # At its usual 17 tiles of 512 pixels, a small CPU takes a minute for an image. Smaller tiles leave it
+    # with random position embeddings, so its answers are noise, but the same on both sides.
+    config = AutoConfig.from_pretrained(VIEWER)
+    config.vision_config.image_size = 128
+    network = AutoModelForImageTextToText.from_pretrained(
+        VIEWER, config=config, dtype="float32", ignore_mismatched_sizes=True
+    )
     processor = AutoProcessor.from_pretrained(VIEWER, image_seq_len=4)
     processor.image_processor = AutoImageProcessor.from_pretrained(
         VIEWER, size={"longest_edge": 256}, max_image_size={"longest_edge": 128}
     )
     for part in (network, processor):
         part.save_pretrained(model)
-    client, _ = start(running, str(model), engine={"max_model_len": 256, "max_num_seqs": 8})
+    client, _ = start(running, str(model), engine={"max_model_len": 256, "skip_mm_profiling": True})
 
     def pictures(count: int, seed: int) -> Iterator[bytes]:
         for colours in np.random.default_rng(seed).integers(0, 256, (count, 2, 2, 3), np.uint8):
