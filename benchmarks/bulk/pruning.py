@@ -62,7 +62,7 @@ async def measure(model: str, report: Report) -> None:
     try:
         for name, inputs in INPUTS.items():
             pruned, tokens = await label(inputs)
-            with mock.patch("stokehold_worker.engine.vllm.one_pass._LEAST_PRUNED", np.inf):
+            with mock.patch("stokehold_worker.engine.vllm.generating.one_pass._LEAST_PRUNED", np.inf):
                 whole, all_tokens = await label(inputs)
             moved = np.abs(pruned - whole).max()
             assert whole.min() > 0 and moved <= 0.001

@@ -15,7 +15,7 @@ from filelock import FileLock
 from benchmarks.embedding.data import vector_table
 from benchmarks.support.common import running_fleet
 from stokehold import Client
-from stokehold_worker.engine.vllm import environment
+from stokehold_worker.engine.vllm.starting import environment
 
 FLEET_MODEL = "model"
 _CURATOR_CHUNK = 8192

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from stokehold_cli.doctor import machine
-from stokehold_worker.supervisor import gpus
+from stokehold_worker.supervisor.layout import gpus
 from tests.cli.commands import write_fleet
 from tests.support import fake_model
 

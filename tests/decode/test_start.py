@@ -28,7 +28,7 @@ def filled_in(config, monkeypatch, caplog):
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from stokehold_worker.engine.vllm.arguments import parse
+    from stokehold_worker.engine.vllm.starting.arguments import parse
 
     monkeypatch.setattr(decode.coverage, "current_platform", SimpleNamespace(is_cuda=lambda: True))
     caplog.set_level(logging.INFO, decode.__name__)

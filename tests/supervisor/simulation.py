@@ -16,7 +16,7 @@ from redis.asyncio import Redis
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.sharing import TurnScheduler
+from stokehold_worker.supervisor.turns.sharing import TurnScheduler
 
 # 160 tokens/s for one sequence, and 10,600 for 512.
 STEP_SECONDS, TOKEN_SECONDS, SLOTS = 0.00617, 0.0000823, 512

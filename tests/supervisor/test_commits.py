@@ -7,7 +7,7 @@ from stokehold_core.connection import connect
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.pooling.pipeline import read_pipeline
 from stokehold_worker.engine.vllm.source import Source
-from stokehold_worker.supervisor.commits import at_commit, branch_of
+from stokehold_worker.supervisor.changing.commits import at_commit, branch_of
 from tests.supervisor.hub import MODEL, Hub
 from tests.supervisor.live import apply
 from tests.supervisor.processes import worker_process, worker_when, workers

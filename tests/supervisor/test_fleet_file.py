@@ -9,7 +9,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet, load_fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments
+from stokehold_worker.engine.vllm.starting import arguments
 
 CHAT = '[models.chat]\nmodel = "org/name"\n'
 TRITON = {"model": "org/name", "disable_log_requests": True, "enforce_eager": "true", "max_model_len": 64}

@@ -16,8 +16,8 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_core.settings.webhooks import SECRET_VARIABLE
 from stokehold_core.store import Store
 from stokehold_core.store.processes import Processes, ProcessStatus
-from stokehold_worker.supervisor.joining import FleetKey, wait_for_offer
-from stokehold_worker.supervisor.names import identities
+from stokehold_worker.supervisor.changing.joining import FleetKey, wait_for_offer
+from stokehold_worker.supervisor.changing.names import identities
 from tests.supervisor.live import apply, apply_file, processes
 from tests.support import PATIENCE, eventually, fake_model
 

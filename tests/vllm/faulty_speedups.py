@@ -5,7 +5,7 @@ import sys
 
 from stokehold_worker.engine.vllm.packed.extension import PackedExtension
 
-if "stokehold_worker.engine.vllm.early_import" in sys.modules:
+if "stokehold_worker.engine.vllm.starting.early_import" in sys.modules:
     os._exit(1)
 
 

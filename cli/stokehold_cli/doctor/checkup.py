@@ -41,7 +41,7 @@ def _chosen(fleet: Fleet, only: Sequence[str]) -> list[ModelSettings]:
 def _check_workers(fleet: Fleet | None, models: list[ModelSettings]) -> Iterator[Finding]:
     from stokehold_cli.doctor.fleet import check_keys, check_models
     from stokehold_cli.doctor.machine import check_gpus, check_vllm
-    from stokehold_worker.supervisor import gpus
+    from stokehold_worker.supervisor.layout import gpus
 
     installed = visible = gpus.installed_gpus()
     try:

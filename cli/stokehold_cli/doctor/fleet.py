@@ -9,10 +9,10 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments, environment
 from stokehold_worker.engine.vllm.source import Source, locate
-from stokehold_worker.supervisor.gpus import Gpu
-from stokehold_worker.supervisor.placement import Placement, place
+from stokehold_worker.engine.vllm.starting import arguments, environment
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.placement import Placement, place
 
 # With any of these, the weights take less of a GPU than their files do of a disk.
 _SHRINKING_ARGUMENTS = {"quantization", "cpu_offload_gb", "dtype"}

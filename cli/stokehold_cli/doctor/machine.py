@@ -9,7 +9,7 @@ from stokehold_cli.doctor import Finding
 from stokehold_core import extras
 from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.vllm.releases import TESTED_NAMES, check_release
-from stokehold_worker.supervisor.gpus import Gpu
+from stokehold_worker.supervisor.layout.gpus import Gpu
 
 _BUSY_ABOVE = 0.1  # of a GPU's memory
 

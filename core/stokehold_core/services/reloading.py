@@ -2,7 +2,7 @@
 
 Redis never says what to load or which file to open. A request only proves that its sender has the same
 file as the one that this process was given, or as the one that is proposed in its private data folder.
-A supervisor that has joined another has no file: see `supervisor/joining.py` in the worker.
+A supervisor that has joined another has no file: see `supervisor/changing/joining.py` in the worker.
 """
 
 import asyncio

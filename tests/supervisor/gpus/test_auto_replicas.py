@@ -12,12 +12,13 @@ from stokehold_core.settings.fleet import Fleet, load_fleet
 from stokehold_core.settings.fleet_file import FleetFile
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store import Store
-from stokehold_worker.supervisor import placement, supervisor
+from stokehold_worker.supervisor import supervisor
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.gpus import Gpu, installed_gpus
-from stokehold_worker.supervisor.host import Host, free_memory, this_host
-from stokehold_worker.supervisor.model_size import estimate
-from stokehold_worker.supervisor.placement import place
+from stokehold_worker.supervisor.layout import placement
+from stokehold_worker.supervisor.layout.gpus import Gpu, installed_gpus
+from stokehold_worker.supervisor.layout.host import Host, free_memory, this_host
+from stokehold_worker.supervisor.layout.model_size import estimate
+from stokehold_worker.supervisor.layout.placement import place
 from tests.support import PATIENCE, fake_model
 
 GIB = 2**30

@@ -7,10 +7,10 @@ import pytest
 
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
-from stokehold_worker.supervisor import sharing
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.placement import place
+from stokehold_worker.supervisor.layout.placement import place
 from stokehold_worker.supervisor.replica_set import ReplicaSet
+from stokehold_worker.supervisor.turns import sharing
 from tests.supervisor.live import apply
 from tests.supervisor.processes import descendants, is_gone, running, worker_process, worker_when, workers
 from tests.support import PATIENCE, eventually, fake_model

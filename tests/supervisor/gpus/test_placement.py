@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
-from stokehold_worker.supervisor.gpus import Gpu, installed_gpus, visible_gpus
-from stokehold_worker.supervisor.placement import place, sharing_groups
+from stokehold_worker.supervisor.layout.gpus import Gpu, installed_gpus, visible_gpus
+from stokehold_worker.supervisor.layout.placement import place, sharing_groups
 
 GIB = 2**30
 MEMORY = "gpu_memory_utilization"

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from stokehold_worker.supervisor.policy import Contender, next_turn
-from stokehold_worker.supervisor.sharing import SURVEY_SECONDS
+from stokehold_worker.supervisor.turns.policy import Contender, next_turn
+from stokehold_worker.supervisor.turns.sharing import SURVEY_SECONDS
 from tests.supervisor.simulation import Simulation, poisson, seconds_alone
 
 HIGH, NORMAL, BULK = 0, 3, 9

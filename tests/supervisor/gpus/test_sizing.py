@@ -5,10 +5,10 @@ import json
 import pytest
 
 from stokehold_core.settings.fleet import Fleet
-from stokehold_worker.supervisor.gpus import Gpu
-from stokehold_worker.supervisor.host import Host
-from stokehold_worker.supervisor.placement import place
-from stokehold_worker.supervisor.sizing import fit_to_workloads
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.host import Host
+from stokehold_worker.supervisor.layout.placement import place
+from stokehold_worker.supervisor.layout.sizing import fit_to_workloads
 from tests.supervisor.gpus.test_auto_replicas import GIB, LLAMA, MINILM, SMOL, cards
 
 HOST = Host(cores=128, memory=1024 * GIB)

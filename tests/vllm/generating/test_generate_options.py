@@ -69,8 +69,8 @@ def test_stop_strings_never_pass_through_the_check_of_vllms_request_model():
 
     from stokehold_core.jobs.requests import GenerateRequest
     from stokehold_worker.engine.interface import Context
-    from stokehold_worker.engine.vllm.generation import _GenerateCall
-    from stokehold_worker.engine.vllm.sampling import sampling_fields
+    from stokehold_worker.engine.vllm.generating.generation import _GenerateCall
+    from stokehold_worker.engine.vllm.generating.sampling import sampling_fields
 
     class AsInNewerReleases(CompletionRequest):
         stop: list[str] = Field([], max_length=4)

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.vllm import environment
 from stokehold_worker.engine.vllm.source import Source
+from stokehold_worker.engine.vllm.starting import environment
 
 
 @pytest.mark.vllm

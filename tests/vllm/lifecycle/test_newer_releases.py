@@ -26,7 +26,12 @@ NEWEST_CPU_BUILD = "0.32.0"
 ITS_TORCH = ["torch==2.13.0", "torchvision==0.28.0"]
 NEWEST_READ = (0, 36)  # its source has every name that the adapter uses
 # These extend the older model runner, or one release's internals, or do not use vLLM.
-NEVER_RUN_ON_IT = ("vllm/older_runner.py", "vllm/whisper_rules.py", "vllm/decode/", "library/")
+NEVER_RUN_ON_IT = (
+    "vllm/starting/older_runner.py",
+    "vllm/speech/whisper_rules.py",
+    "vllm/decode/",
+    "library/",
+)
 
 
 def environment_with_the_newest_cpu_build():

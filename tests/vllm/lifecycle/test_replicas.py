@@ -3,9 +3,9 @@
 import pytest
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.supervisor.gpus import Gpu
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.placement import Placement
 from stokehold_worker.supervisor.loading import Turn
-from stokehold_worker.supervisor.placement import Placement
 from tests.vllm.conftest import CHAT
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]

@@ -11,8 +11,8 @@ import pytest
 
 from stokehold_core.settings.model import ModelSettings, argument_name
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm import arguments, early_import, failures
 from stokehold_worker.engine.vllm.source import locate
+from stokehold_worker.engine.vllm.starting import arguments, early_import, failures
 
 WRAPPER = RuntimeError("Engine core initialization failed. See root cause above.")
 OUT_OF_MEMORY = "OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB."

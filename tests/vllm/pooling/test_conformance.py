@@ -241,7 +241,7 @@ async def test_a_reranker_stays_packed_where_vllm_gives_token_types_as_a_range(m
     from vllm.entrypoints.pooling.scoring import io_processor, utils
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from stokehold_worker.engine.vllm import pool_call
+    from stokehold_worker.engine.vllm.pooling import pool_call
 
     def encode(self, prompt, pooling, *args, **options):
         if types := (pooling.extra_kwargs or {}).get("compressed_token_type_ids"):
@@ -263,7 +263,7 @@ async def test_a_reranker_stays_packed_where_vllm_gives_token_types_as_a_range(m
 
 @slow
 async def test_a_reranker_whose_pairs_only_vllm_can_read_is_not_said_to_be_packed(monkeypatch, caplog):
-    from stokehold_worker.engine.vllm import pairs
+    from stokehold_worker.engine.vllm.pooling import pairs
 
     caplog.set_level("INFO")
     monkeypatch.setattr(pairs, "token_types", lambda length, boundary: "a later release's form")

@@ -11,7 +11,7 @@ import pytest_asyncio
 from stokehold_core.jobs.requests import GenerateRequest, RowsRequest
 from stokehold_core.jobs.results import GenerateResult, with_parsed_logprobs
 from stokehold_worker.engine.interface import Context
-from stokehold_worker.engine.vllm.one_pass import OnePass
+from stokehold_worker.engine.vllm.generating.one_pass import OnePass
 from stokehold_worker.tasks.answers import answer, answer_alone
 from stokehold_worker.tasks.rows import answer_rows
 from tests.vllm.conftest import CHAT

@@ -6,7 +6,7 @@ import pytest
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.pooling.pipeline import read_pipeline
-from stokehold_worker.engine.vllm import pipelines
+from stokehold_worker.engine.vllm.pooling import pipelines
 from stokehold_worker.engine.vllm.source import locate
 
 BERT = {"architectures": ["BertModel"], "position_embedding_type": "absolute"}

@@ -8,8 +8,9 @@ from stokehold_core import extras
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import Engine, StartFailure
 from stokehold_worker.engine.pooling.pipeline import Pipeline, read_pipeline
-from stokehold_worker.engine.vllm import failures, pipelines
+from stokehold_worker.engine.vllm.pooling import pipelines
 from stokehold_worker.engine.vllm.source import Source, locate
+from stokehold_worker.engine.vllm.starting import failures
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from stokehold_core.store import Store
 from stokehold_worker.supervisor.changes import Changes
-from stokehold_worker.supervisor.commits import Commits
+from stokehold_worker.supervisor.changing.commits import Commits
 from stokehold_worker.supervisor.loading import Loading
 
 REDIS_PATIENCE_SECONDS = 2

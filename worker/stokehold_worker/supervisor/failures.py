@@ -6,7 +6,7 @@ import time
 
 from stokehold_core.jobs.status import Death
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.vllm.failures import is_from_outside
+from stokehold_worker.engine.vllm.starting.failures import is_from_outside
 
 logger = logging.getLogger(__name__)
 

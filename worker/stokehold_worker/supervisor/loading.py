@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.changes import Changes
-from stokehold_worker.supervisor.placement import Placement
+from stokehold_worker.supervisor.layout.placement import Placement
 
 
 @dataclass(eq=False, slots=True)

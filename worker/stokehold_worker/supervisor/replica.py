@@ -14,10 +14,10 @@ from stokehold_core.processes.readiness import worker_name
 from stokehold_core.settings.model import ModelSettings
 from stokehold_core.store.records import Blame
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.supervisor.commits import at_commit
+from stokehold_worker.supervisor.changing.commits import at_commit
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.failures import Failures
-from stokehold_worker.supervisor.placement import Placement
+from stokehold_worker.supervisor.layout.placement import Placement
 from stokehold_worker.supervisor.process import WorkerProcess
 from stokehold_worker.supervisor.protocol import CLOSE_SECONDS, Assignment
 from stokehold_worker.supervisor.watchdog import TICK_SECONDS, Watchdog

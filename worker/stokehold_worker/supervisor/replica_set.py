@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.placement import Placement, compete, sharing_groups
+from stokehold_worker.supervisor.layout.placement import Placement, compete, sharing_groups
 from stokehold_worker.supervisor.replica import Replica
-from stokehold_worker.supervisor.sharing import TurnScheduler
+from stokehold_worker.supervisor.turns.sharing import TurnScheduler
 
 
 class _Driver(NamedTuple):

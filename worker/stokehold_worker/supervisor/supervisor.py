@@ -23,15 +23,15 @@ from stokehold_core.store import Store
 from stokehold_core.store.processes import Kind
 from stokehold_core.store.server import check_supported
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.supervisor.auto_replicas import PACKED
+from stokehold_worker.supervisor.changing.joining import Offerer, reloader_for, wait_for_offer
+from stokehold_worker.supervisor.changing.names import identities, refuse_taken_names
+from stokehold_worker.supervisor.changing.plan import Layout, lay_out, make_plan
+from stokehold_worker.supervisor.changing.registration import Registrar
+from stokehold_worker.supervisor.changing.rollout import Rollout
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
-from stokehold_worker.supervisor.gpus import installed_gpus, visible_gpus
-from stokehold_worker.supervisor.joining import Offerer, reloader_for, wait_for_offer
-from stokehold_worker.supervisor.names import identities, refuse_taken_names
-from stokehold_worker.supervisor.plan import Layout, lay_out, make_plan
-from stokehold_worker.supervisor.registration import Registrar
+from stokehold_worker.supervisor.layout.auto_replicas import PACKED
+from stokehold_worker.supervisor.layout.gpus import installed_gpus, visible_gpus
 from stokehold_worker.supervisor.replica_set import ReplicaSet, cancel
-from stokehold_worker.supervisor.rollout import Rollout
 
 logger = logging.getLogger(__name__)
 

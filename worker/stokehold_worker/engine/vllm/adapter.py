@@ -25,15 +25,15 @@ from stokehold_worker.engine.interface import (
     Tokenizing,
 )
 from stokehold_worker.engine.pooling.pipeline import Pipeline
-from stokehold_worker.engine.vllm import early_import, environment, failures
-from stokehold_worker.engine.vllm.error_log import ErrorLog
 from stokehold_worker.engine.vllm.source import Source
+from stokehold_worker.engine.vllm.starting import early_import, environment, failures
+from stokehold_worker.engine.vllm.starting.error_log import ErrorLog
 
 if TYPE_CHECKING:
-    from stokehold_worker.engine.vllm.generation import Generator
+    from stokehold_worker.engine.vllm.generating.generation import Generator
+    from stokehold_worker.engine.vllm.generating.one_pass import OnePass
     from stokehold_worker.engine.vllm.loras import Loras
-    from stokehold_worker.engine.vllm.one_pass import OnePass
-    from stokehold_worker.engine.vllm.pooling import VllmPooler
+    from stokehold_worker.engine.vllm.pooling.pooler import VllmPooler
 
 # Python's default of a few hundred has it collect many times in each engine step.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -84,10 +84,10 @@ class VllmEngine:
             from stokehold_worker.engine.vllm.versions import check_release
 
             check_release()  # before the imports that a wrong release may break
-            from stokehold_worker.engine.vllm.generation import Generator
+            from stokehold_worker.engine.vllm.generating.generation import Generator
+            from stokehold_worker.engine.vllm.generating.one_pass import OnePass
             from stokehold_worker.engine.vllm.loras import Loras
-            from stokehold_worker.engine.vllm.one_pass import OnePass
-            from stokehold_worker.engine.vllm.pooling import VllmPooler
+            from stokehold_worker.engine.vllm.pooling.pooler import VllmPooler
             from stokehold_worker.engine.vllm.serving import GENERATING_TASKS, serve
             from stokehold_worker.engine.vllm.token_tasks import run_token_task
 

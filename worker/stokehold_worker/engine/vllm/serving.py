@@ -23,19 +23,12 @@ from stokehold_core.extras import missing
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.pooling.pipeline import Pipeline, read_pipeline
-from stokehold_worker.engine.vllm import (
-    arguments,
-    decode,
-    environment,
-    packed,
-    pending_calls,
-    pipelines,
-    pooling_scheduler,
-    versions,
-    whisper_rules,
-)
+from stokehold_worker.engine.vllm import decode, packed, versions
 from stokehold_worker.engine.vllm.access import Access
+from stokehold_worker.engine.vllm.pooling import pipelines, pooling_scheduler
 from stokehold_worker.engine.vllm.source import Source
+from stokehold_worker.engine.vllm.speech import whisper_rules
+from stokehold_worker.engine.vllm.starting import arguments, environment, pending_calls
 from stokehold_worker.engine.vllm.tokenizing.prompts import PromptTokenizer, prompt_tokenizer
 from stokehold_worker.engine.vllm.tokens import Tokens
 
@@ -82,7 +75,7 @@ async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> Asy
         _fill_in_for_pooling(args, model, config)
     else:
         if "worker_extension_cls" not in model.engine:
-            args.worker_extension_cls = "stokehold_worker.engine.vllm.older_runner.Extension"
+            args.worker_extension_cls = "stokehold_worker.engine.vllm.starting.older_runner.Extension"
         if rules := whisper_rules.logits_processors(config):
             args.logits_processors = [*(args.logits_processors or ()), *rules]
         decode.fill_in(args, model, config)

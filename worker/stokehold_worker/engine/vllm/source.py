@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
-from stokehold_worker.engine.vllm.failures import causes
+from stokehold_worker.engine.vllm.starting.failures import causes
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.requests import PoolRequest
 from stokehold_worker.engine.interface import Context, Pooling
 from stokehold_worker.engine.vllm.call import Call, accepted
-from stokehold_worker.engine.vllm.recordings import check_recordings
 from stokehold_worker.engine.vllm.serving import Serving
+from stokehold_worker.engine.vllm.speech.recordings import check_recordings
 from stokehold_worker.engine.vllm.tokens import chat_texts
 
 

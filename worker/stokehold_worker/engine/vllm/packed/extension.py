@@ -25,7 +25,7 @@ class PackedExtension:
 
     def install_modules(self, **steps: Any) -> None:
         """For both paths. It is here since vLLM takes only one extension."""
-        from stokehold_worker.engine.vllm.modules import install
+        from stokehold_worker.engine.vllm.pooling.modules import install
 
         install(
             self.model_runner.get_model(), self.vllm_config.model_config, self.model_runner.device, **steps

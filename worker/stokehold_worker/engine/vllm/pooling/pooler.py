@@ -21,9 +21,9 @@ from stokehold_worker.engine.pooling.pooler import Array, Pooler, Work
 from stokehold_worker.engine.vllm import packed
 from stokehold_worker.engine.vllm.packed.batcher import Head
 from stokehold_worker.engine.vllm.packed.check import find_difference
-from stokehold_worker.engine.vllm.pairs import PairTokenizer, score_by_handler
-from stokehold_worker.engine.vllm.plugin import forget, staged
-from stokehold_worker.engine.vllm.pool_call import PoolCall
+from stokehold_worker.engine.vllm.pooling.pairs import PairTokenizer, score_by_handler
+from stokehold_worker.engine.vllm.pooling.plugin import forget, staged
+from stokehold_worker.engine.vllm.pooling.pool_call import PoolCall
 from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.tokenizing.batch import SAMPLES, BatchTokenizer
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded

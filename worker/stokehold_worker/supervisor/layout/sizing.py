@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings, Workload
-from stokehold_worker.supervisor.assignment import assign, fewest_replicas, gpus_per_replica, is_free
-from stokehold_worker.supervisor.gpus import Gpu
-from stokehold_worker.supervisor.host import Host
-from stokehold_worker.supervisor.memory import MEMORY, VLLM_DEFAULT
-from stokehold_worker.supervisor.model_size import ModelSize, estimate
+from stokehold_worker.supervisor.layout.assignment import assign, fewest_replicas, gpus_per_replica, is_free
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.host import Host
+from stokehold_worker.supervisor.layout.memory import MEMORY, VLLM_DEFAULT
+from stokehold_worker.supervisor.layout.model_size import ModelSize, estimate
 
 # An H100's pace, from docs/benchmarks.md: seconds for each token, and for each token and parameter.
 _PROMPT_PACE, _ANSWER_PACE = (1 / 7e6, 1 / 2e14), (1 / 8e4, 1 / 1.1e14)

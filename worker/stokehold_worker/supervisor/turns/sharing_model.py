@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from stokehold_core.jobs.status import PRIORITY_STEPS, ModelStatus
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.policy import Contender, expected_drain
 from stokehold_worker.supervisor.protocol import REPORT_SECONDS, Command
 from stokehold_worker.supervisor.replica import Replica
+from stokehold_worker.supervisor.turns.policy import Contender, expected_drain
 
 _TURNS_REMEMBERED = 5
 

@@ -11,7 +11,7 @@ from vllm.entrypoints.pooling.scoring.protocol import ScoreQueriesDocumentsReque
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import Params, PoolParams
 from stokehold_worker.engine.interface import Context, Pooling
-from stokehold_worker.engine.vllm.pool_call import PoolCall, token_types
+from stokehold_worker.engine.vllm.pooling.pool_call import PoolCall, token_types
 from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.tokenizing.batch import SAMPLES, BatchTokenizer
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded

@@ -11,8 +11,8 @@ from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
 from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.processes import Processes
-from stokehold_worker.supervisor.joining import Joiner
-from stokehold_worker.supervisor.plan import Layout
+from stokehold_worker.supervisor.changing.joining import Joiner
+from stokehold_worker.supervisor.changing.plan import Layout
 from stokehold_worker.supervisor.replica import Replica
 
 _POLL_SECONDS = 0.2

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stokehold_core.logs import configure_logging
-from stokehold_worker.engine.vllm.failures import describe
+from stokehold_worker.engine.vllm.starting.failures import describe
 
 _CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
 _FATAL = ("failed to start", "fatal error", "hit an exception", "output_handler failed")

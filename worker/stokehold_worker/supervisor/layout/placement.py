@@ -4,18 +4,18 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.supervisor.assignment import (
+from stokehold_worker.supervisor.layout.assignment import (
     assign,
     engine_number,
     group_key,
     refuse,
     split_among_replicas,
 )
-from stokehold_worker.supervisor.auto_replicas import choose
-from stokehold_worker.supervisor.gpus import Gpu
-from stokehold_worker.supervisor.host import Host, this_host
-from stokehold_worker.supervisor.memory import MEMORY, part_of
-from stokehold_worker.supervisor.model_size import ModelSize, estimate
+from stokehold_worker.supervisor.layout.auto_replicas import choose
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.host import Host, this_host
+from stokehold_worker.supervisor.layout.memory import MEMORY, part_of
+from stokehold_worker.supervisor.layout.model_size import ModelSize, estimate
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from packaging.version import Version
 
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.vllm.releases import FAST_DECODE
-from stokehold_worker.supervisor.gpus import WHOLE_GPU, Gpu
-from stokehold_worker.supervisor.host import Host
-from stokehold_worker.supervisor.model_size import ModelSize, estimate
+from stokehold_worker.supervisor.layout.gpus import WHOLE_GPU, Gpu
+from stokehold_worker.supervisor.layout.host import Host
+from stokehold_worker.supervisor.layout.model_size import ModelSize, estimate
 
 PACKED = "one engine on the packed path fills a GPU"  # a guess, until an engine has loaded
 

@@ -20,7 +20,7 @@ from stokehold_worker.engine.labels import LabelTree, Question
 from stokehold_worker.engine.together import together
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.call import Call
-from stokehold_worker.engine.vllm.chat import prepare_chat
+from stokehold_worker.engine.vllm.generating.chat import prepare_chat
 from stokehold_worker.engine.vllm.serving import Serving
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # what chat templates call it

@@ -10,13 +10,13 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.vllm.source import fingerprint
-from stokehold_worker.supervisor.commits import branch_of, newest_commits
-from stokehold_worker.supervisor.gpus import Gpu
-from stokehold_worker.supervisor.host import this_host
-from stokehold_worker.supervisor.memory import MEMORY
-from stokehold_worker.supervisor.placement import Placement, place
+from stokehold_worker.supervisor.changing.commits import branch_of, newest_commits
+from stokehold_worker.supervisor.layout.gpus import Gpu
+from stokehold_worker.supervisor.layout.host import this_host
+from stokehold_worker.supervisor.layout.memory import MEMORY
+from stokehold_worker.supervisor.layout.placement import Placement, place
+from stokehold_worker.supervisor.layout.sizing import fit_to_workloads
 from stokehold_worker.supervisor.replica import Replica
-from stokehold_worker.supervisor.sizing import fit_to_workloads
 
 # These change under a running worker. A setting that is not listed here gives its model new workers.
 _WITHOUT_RESTART = {

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.supervisor.auto_replicas import gpu_bytes
-from stokehold_worker.supervisor.gpus import WHOLE_GPU, Gpu
-from stokehold_worker.supervisor.model_size import ModelSize
+from stokehold_worker.supervisor.layout.auto_replicas import gpu_bytes
+from stokehold_worker.supervisor.layout.gpus import WHOLE_GPU, Gpu
+from stokehold_worker.supervisor.layout.model_size import ModelSize
 
 MEMORY = "gpu_memory_utilization"
 VLLM_DEFAULT = 0.92

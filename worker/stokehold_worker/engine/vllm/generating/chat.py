@@ -12,8 +12,8 @@ from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import Conversation
 from stokehold_worker.engine.truncation import Truncation
 from stokehold_worker.engine.vllm.call import Call, accepted
-from stokehold_worker.engine.vllm.recordings import check_recordings
-from stokehold_worker.engine.vllm.sampling import sampling_fields
+from stokehold_worker.engine.vllm.generating.sampling import sampling_fields
+from stokehold_worker.engine.vllm.speech.recordings import check_recordings
 from stokehold_worker.engine.vllm.tokens import chat_texts
 
 

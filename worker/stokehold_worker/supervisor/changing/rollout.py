@@ -2,14 +2,14 @@
 
 from stokehold_core.jobs.errors import StokeholdError
 from stokehold_core.services.reloading import Change
+from stokehold_worker.supervisor.changing.plan import Layout, make_plan
+from stokehold_worker.supervisor.changing.registration import Registrar
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.host import free_memory
-from stokehold_worker.supervisor.placement import Placement, compete
-from stokehold_worker.supervisor.plan import Layout, make_plan
-from stokehold_worker.supervisor.registration import Registrar
+from stokehold_worker.supervisor.layout.host import free_memory
+from stokehold_worker.supervisor.layout.placement import Placement, compete
 from stokehold_worker.supervisor.replica import Replica
 from stokehold_worker.supervisor.replica_set import ReplicaSet
-from stokehold_worker.supervisor.sharing_model import SharingModel
+from stokehold_worker.supervisor.turns.sharing_model import SharingModel
 
 _TRIES = 3  # of a start whose cause may pass, such as a port that was taken
 

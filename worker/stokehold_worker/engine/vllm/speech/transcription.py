@@ -17,10 +17,10 @@ from stokehold_core.jobs.requests import Conversation, GenerateRequest
 from stokehold_core.jobs.results import Choice, Transcript, Usage
 from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.vllm.call import Call, accepted
-from stokehold_worker.engine.vllm.recordings import is_recording, parts_of, read_recording
 from stokehold_worker.engine.vllm.serving import Serving
-from stokehold_worker.engine.vllm.timestamps import Timeline
-from stokehold_worker.engine.vllm.whisper_rules import FIRST_TIMESTAMP, logits_processors
+from stokehold_worker.engine.vllm.speech.recordings import is_recording, parts_of, read_recording
+from stokehold_worker.engine.vllm.speech.timestamps import Timeline
+from stokehold_worker.engine.vllm.speech.whisper_rules import FIRST_TIMESTAMP, logits_processors
 
 _SAMPLING = (
     "frequency_penalty", "min_p", "presence_penalty", "repetition_penalty", "seed", "temperature",

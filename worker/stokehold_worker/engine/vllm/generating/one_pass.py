@@ -15,11 +15,11 @@ from stokehold_worker.engine.interface import Context, Fields
 from stokehold_worker.engine.labels import Array, LabelTree
 from stokehold_worker.engine.vllm import packed
 from stokehold_worker.engine.vllm.call import Call
-from stokehold_worker.engine.vllm.labelling import Labeller, without_thinking
+from stokehold_worker.engine.vllm.generating.labelling import Labeller, without_thinking
+from stokehold_worker.engine.vllm.generating.scoring import Scorer
 from stokehold_worker.engine.vllm.packed.batcher import Head, with_trees
 from stokehold_worker.engine.vllm.packed.check import find_logprob_difference
 from stokehold_worker.engine.vllm.packed.forest import common_length
-from stokehold_worker.engine.vllm.scoring import Scorer
 from stokehold_worker.engine.vllm.serving import Serving
 
 Prompts = dict[int, Array]  # the token ids of some inputs, by their numbers

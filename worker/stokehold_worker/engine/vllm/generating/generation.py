@@ -19,14 +19,14 @@ from vllm.sampling_params import RequestOutputKind
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_worker.engine.interface import Context, Delta, Generation
-from stokehold_worker.engine.vllm.answer import Answer
 from stokehold_worker.engine.vllm.call import Call, accepted
-from stokehold_worker.engine.vllm.chat import NoChatTemplate, prepare_chat
-from stokehold_worker.engine.vllm.labelling import Labeller
-from stokehold_worker.engine.vllm.recordings import silence
-from stokehold_worker.engine.vllm.sampling import check_sampling, sampling_fields
+from stokehold_worker.engine.vllm.generating.answer import Answer
+from stokehold_worker.engine.vllm.generating.chat import NoChatTemplate, prepare_chat
+from stokehold_worker.engine.vllm.generating.labelling import Labeller
+from stokehold_worker.engine.vllm.generating.sampling import check_sampling, sampling_fields
 from stokehold_worker.engine.vllm.serving import Serving
-from stokehold_worker.engine.vllm.transcription import transcribe
+from stokehold_worker.engine.vllm.speech.recordings import silence
+from stokehold_worker.engine.vllm.speech.transcription import transcribe
 
 
 class Generator:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from stokehold_core.jobs.errors import StoreError, Unavailable
 from stokehold_worker.supervisor.context import Context
-from stokehold_worker.supervisor.host import free_memory
-from stokehold_worker.supervisor.policy import Contender, as_one, next_turn
+from stokehold_worker.supervisor.layout.host import free_memory
 from stokehold_worker.supervisor.replica import Replica
-from stokehold_worker.supervisor.sharing_model import SharingModel, now
+from stokehold_worker.supervisor.turns.policy import Contender, as_one, next_turn
+from stokehold_worker.supervisor.turns.sharing_model import SharingModel, now
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn, Self, TypeVar
 
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.supervisor.gpus import Gpu
+from stokehold_worker.supervisor.layout.gpus import Gpu
 
 T = TypeVar("T", int, float)
 

@@ -1,0 +1,1 @@
+"""Generate jobs: completions, chats, labels and scoring."""

@@ -1,0 +1,1 @@
+"""Recordings in a conversation, and Whisper's transcripts."""

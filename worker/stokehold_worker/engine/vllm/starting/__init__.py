@@ -1,0 +1,1 @@
+"""What an engine's start needs: its arguments and environment, mends to vLLM, and why a start failed."""

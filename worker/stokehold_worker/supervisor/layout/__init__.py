@@ -1,0 +1,1 @@
+"""How many replicas each model has, and on which GPUs."""

@@ -1,0 +1,1 @@
+"""Models that take turns on a GPU."""
