@@ -86,7 +86,7 @@ def _columns(table: Any) -> list[str]:
 def _select(table: Any, columns: list[str]) -> Any:
     if columns == _columns(table):  # whose names may repeat
         return table
-    return table.select(columns) if isinstance(table, pa.Table | pa.RecordBatch) else table[columns]
+    return table[columns] if _is_frame(table, "pandas") else table.select(columns)
 
 
 def _as_input(table: Any) -> Any:
