@@ -32,8 +32,9 @@ TENTH ?= $(shell expr $$(git rev-list --count HEAD) % 10)
 test-tenth: $(INSTALLED)
 	$(PYTEST) --tenth $(TENTH) $(ARGS)
 
-test-all: $(INSTALLED)
-	$(PYTEST) $(ARGS)
+# In two runs, since the processes of the first hold gigabytes that the slow tests need.
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 # The two halves of `make test`.
 test-fake: $(INSTALLED)

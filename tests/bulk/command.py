@@ -8,8 +8,9 @@ from contextlib import contextmanager
 @contextmanager
 def command(url, *words, model="m", **options):
     """`stokehold run`, in a process that does not outlive the test."""
-    line = [sys.executable, "-m", "stokehold_cli", "run", "--redis-url", url, *map(str, words)]
+    line = [sys.executable, "-m", "stokehold_cli", "run", "--redis-url", url]
     line += ["--model", model] if model else []
+    line += map(str, words)
     with subprocess.Popen(
         line, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
     ) as process:

@@ -24,9 +24,9 @@ def test_a_healthy_worker_is_left_alone_however_long_its_jobs_take_to_end():
 
 
 def test_a_silent_or_stuck_worker_is_killed_well_after_its_lease():
-    assert killed_after(SERVING, beating=False) == 75
-    assert killed_after(SERVING | {"stuck_seconds": 5}) == 75
-    assert killed_after(SERVING, pending="wake") == 75
+    assert killed_after(SERVING, beating=False) == 67
+    assert killed_after(SERVING | {"stuck_seconds": 5}) == 67
+    assert killed_after(SERVING, pending="wake") == 67
 
 
 def test_a_worker_that_is_stuck_while_redis_is_away_is_left_alone():

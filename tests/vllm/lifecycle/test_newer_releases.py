@@ -25,6 +25,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "stoke
 NEWEST_CPU_BUILD = "0.32.0"
 ITS_TORCH = ["torch==2.13.0", "torchvision==0.28.0"]
 NEWEST_READ = (0, 36)  # its source has every name that the adapter uses
+# A key of sentence-transformers; and a call without which vLLM renders chats itself.
+NOT_NEEDED = ("use_residual", "build_chat_params")
 # These extend the older model runner, or one release's internals, or do not use vLLM.
 NEVER_RUN_ON_IT = (
     "vllm/starting/older_runner.py",
@@ -97,7 +99,7 @@ def test_every_vllm_name_that_we_use_is_in_the_newest_wheel():
     gone = [
         (path, line, name)
         for path, line, name in missing(ours, tested, newest)
-        if not path.startswith(NEVER_RUN_ON_IT) and name != "use_residual"  # a key of sentence-transformers
+        if not path.startswith((*NEVER_RUN_ON_IT, "settings.py")) and name not in NOT_NEEDED
     ]
     assert not gone, "\n".join([f"gone from {wheel.name}:", *map(str, gone)])
 

@@ -81,7 +81,7 @@ class PromptTokenizer:
         given = {name: value for name in _TEMPLATE_PARAMS if (value := getattr(params, name)) is not None}
         try:
             return self._template_for(orjson.dumps(given))
-        except (TypeError, ValueError):  # vLLM then names the bad parameter
+        except (TypeError, ValueError):  # a bad parameter, which vLLM then names, or a newer vLLM
             return None
 
     def _template(self, given: bytes) -> ChatTemplate | None:
