@@ -131,7 +131,7 @@ def run(
     names = RunOptions.model_fields.keys() | ModelOptions.model_fields.keys()
     options = {name: value for name, value in context.params.items() if name in names}
     options |= {"keep": ",".join(keep or ()), "params": (params, fields_of(param))}
-    with Client(redis_url, data_dir=data_dir) as client, _progress() as on_progress:
+    with Client(redis_url, data_dir=data_dir) as client, _progress(update) as on_progress:
         summary = client.run(input, output, fleet=fleet, on_progress=on_progress, **options)
     if as_json:
         show_json(summary.model_dump(exclude={"total", "waiting", *([] if preview else ["preview"])}))
@@ -203,9 +203,10 @@ def _shortened(value: object) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]} […] {text[-half:]}"
 
 
-def _pace(now: "RunSummary") -> str:
+def _pace(now: "RunSummary", is_update: bool) -> str:
     done = now.ok + now.failed
-    rate = (done - now.resumed) / now.seconds
+    # An update passes over the rows that it keeps, and will keep many of those to come.
+    rate = (done if is_update else done - now.resumed) / now.seconds
     words = [f"{done:,}/{now.total:,} rows" if now.total else f"{done:,} rows", f"{now.failed:,} failed"]
     if now.waiting:
         return ", ".join([*words, f"waiting: {now.waiting}"])
@@ -214,7 +215,7 @@ def _pace(now: "RunSummary") -> str:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[["RunSummary"], None]]:
+def _progress(is_update: bool) -> Iterator[Callable[["RunSummary"], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -228,11 +229,12 @@ def _progress() -> Iterator[Callable[["RunSummary"], None]]:
 
         def on_progress(now: "RunSummary") -> None:
             nonlocal logged
-            bar.update(line, description=inert(_pace(now)), completed=now.ok + now.failed, total=now.total)
+            pace = _pace(now, is_update)
+            bar.update(line, description=inert(pace), completed=now.ok + now.failed, total=now.total)
             if bar.disable and (
                 now.seconds > logged[0] + _LOG_SECONDS or bool(now.waiting) > bool(logged[1])
             ):
                 logged = (now.seconds, now.waiting)
-                note(_pace(now))
+                note(pace)
 
         yield on_progress

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from more_itertools import chunked
@@ -47,7 +48,9 @@ def test_rows_are_matched_alike_wherever_the_batches_end(wanted, stored, batch_r
     assert index.unclaimed == (old - Counter(key for key, _ in wanted)).total()
 
 
-def test_an_answer_that_is_repeated_in_one_place_counts_once():
+@pytest.mark.parametrize("at_once", [1, 3, 100])
+def test_an_answer_that_is_repeated_in_one_place_counts_once(monkeypatch, at_once):
+    monkeypatch.setattr("stokehold.bulk.steps.reuse._ENTRIES_AT_ONCE", at_once)
     index = Index([(keys([4, 4, 4, 4]), keys([1, 1, 2, 2]))])
     assert index.find(keys([4, 4, 4]), np.zeros(3, bool)).tolist() == [0, 2, TO_RUN]
 

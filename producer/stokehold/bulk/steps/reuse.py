@@ -15,27 +15,14 @@ OLD, SAVED, OUTDATED = range(3)
 TO_RUN = -1  # in place of a position
 
 _ENTRY = np.dtype([("key", ">u8"), ("place", ">u8"), ("position", ">u4")])  # which sort as their bytes do
+_ENTRIES_AT_ONCE = 2**18
 
 
 class Index:
     """Takes each stored row's key plus its kind, and a number for its place in the input."""
 
     def __init__(self, stored: Iterable[tuple[Keys, Keys]]) -> None:
-        packed = bytearray()
-        for keys, places in stored:
-            positions = len(packed) // _ENTRY.itemsize + np.arange(len(keys))
-            packed += np.rec.fromarrays([keys, places, positions], dtype=_ENTRY).tobytes()
-        np.frombuffer(packed, f"S{_ENTRY.itemsize}").sort()
-        entries = np.frombuffer(packed, _ENTRY)
-        # An output repeats an answer for each sample that a later step took.
-        is_first = np.ones(len(entries), bool)
-        is_first[1:] = (entries["key"][1:] != entries["key"][:-1]) | (
-            entries["place"][1:] != entries["place"][:-1]
-        )
-        self._keys, self._positions = (
-            entries["key"][is_first].astype(np.uint64),
-            entries["position"][is_first],
-        )
+        self._keys, self._positions = _distinct(_sorted_entries(stored))
         self._asked = np.zeros(len(self._keys) + 1, np.uint32)  # for each key, at its first entry
         self.unclaimed = int(np.count_nonzero(self._keys.astype(np.uint8) % 4 != SAVED))  # of the old output
 
@@ -52,6 +39,35 @@ class Index:
         has_answer = entries < outdated
         found[order[has_answer]] = self._positions[entries[has_answer]]
         return found
+
+
+def _sorted_entries(stored: Iterable[tuple[Keys, Keys]]) -> NDArray[np.void]:
+    entries = np.empty(0, _ENTRY)
+    for keys, places in stored:
+        start = len(entries)
+        entries.resize(start + len(keys), refcheck=False)  # in place, as there may be gigabytes
+        entries[start:] = np.rec.fromarrays([keys, places, np.arange(start, len(entries))], dtype=_ENTRY)
+    entries.view(f"S{_ENTRY.itemsize}").sort()
+    return entries
+
+
+def _distinct(entries: NDArray[np.void]) -> tuple[Keys, NDArray[np.uint32]]:
+    """Keys and positions, less an output's repeats of an answer for each sample that a later step took.
+
+    It takes `entries` apart from their end, so that both are never whole in memory.
+    """
+    keys, positions = np.empty(len(entries), np.uint64), np.empty(len(entries), np.uint32)
+    filled_from = len(entries)
+    for start in reversed(range(0, len(entries), _ENTRIES_AT_ONCE)):
+        part, before = entries[start:].copy(), entries[np.arange(start, len(entries)) - 1]
+        is_first = (part["key"] != before["key"]) | (part["place"] != before["place"])
+        is_first[0] |= start == 0
+        firsts = part[is_first]
+        filled_from -= len(firsts)
+        keys[filled_from:][: len(firsts)] = firsts["key"]
+        positions[filled_from:][: len(firsts)] = firsts["position"]
+        entries.resize(start, refcheck=False)
+    return keys[filled_from:], positions[filled_from:]
 
 
 class HashSet:
