@@ -1,5 +1,6 @@
 import gc
 import itertools
+import logging
 import os
 import signal
 from contextlib import ExitStack
@@ -132,3 +133,10 @@ def supervise(redis_server, tmp_path):
             return supervisor.wait_until_ready() if wait else supervisor
 
         yield supervise
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_logged():
+    """Importing vLLM can raise the level of pytest's handlers, which would hide warnings from later tests."""
+    for handler in logging.root.handlers:
+        handler.setLevel(logging.NOTSET)

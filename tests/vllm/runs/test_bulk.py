@@ -76,7 +76,9 @@ def test_a_run_scores_as_single_jobs_do(rank, tmp_path):
 
 def assert_passes_bulk_jobs(submit):
     """Each bulk job is slow to tokenise, and is then cut to almost nothing."""
-    bulk = [submit("word " * 100_000, truncate_prompt_tokens=48, priority="bulk") for _ in range(40)]
+    draw = random.Random(0)  # since a passage that repeats is tokenised only once
+    texts = [" ".join(map(str, draw.choices(range(10**6), k=60_000))) for _ in range(40)]
+    bulk = [submit(text, truncate_prompt_tokens=48, priority="bulk") for text in texts]
     eventually(lambda: bulk[-1].status().state != "queued")
     submit("word " * 1000, truncate_prompt_tokens=48).result(PATIENCE)
     unfinished = sum(job.cancel() for job in reversed(bulk))
