@@ -137,6 +137,7 @@ def supervise(redis_server, tmp_path):
 
 @pytest.fixture(autouse=True)
 def _warnings_are_logged():
-    """Importing vLLM can raise the level of pytest's handlers, which would hide warnings from later tests."""
+    """A library that vLLM imports raises the levels of the root logger and its handlers to ERROR."""
+    logging.root.setLevel(logging.WARNING)
     for handler in logging.root.handlers:
         handler.setLevel(logging.NOTSET)
