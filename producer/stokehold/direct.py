@@ -18,7 +18,7 @@ from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Request, parse_task
 from stokehold_core.jobs.status import PRIORITY_STEPS, JobStatus
 from stokehold_core.store.pausing import set_paused
-from stokehold_core.store.records import JobRecord, Order
+from stokehold_core.store.records import JobRecord, Order, shown_fields
 from stokehold_core.store.runs import RunProgress, recent_runs, report_run
 from stokehold_core.store.selection import Selection, check_not_empty
 from stokehold_core.store.store import Store, Verdict
@@ -79,13 +79,7 @@ class RedisSession(Session):
         wait = await explain_wait(self.store, job_id, record) if record["state"] == "queued" else {}
         return JobStatus(
             id=job_id,
-            state=record["state"],
-            model=record["model"],
-            kind=record["task"].removeprefix("stokehold."),
-            tenant=record["tenant"],
-            submitted_at=record["at"],
-            attempts=record["attempts"],
-            worker=record.get("worker"),
+            **shown_fields(record),
             error=failure_in(snapshot.outcome) if snapshot.outcome else None,
             metadata=orjson.loads(record.get("metadata", "null")),
             **wait,

@@ -105,3 +105,16 @@ class Outcome:
     completion_tokens: int = 0
     # Of a bulk task: how many "succeeded", and how many have each error code.
     rows: dict[str, int] | None = None
+
+
+def shown_fields(record: JobRecord) -> dict[str, Any]:
+    """What both a job's status and its line in a listing tell."""
+    return {
+        "state": record["state"],
+        "model": record["model"],
+        "kind": record["task"].removeprefix("stokehold."),
+        "tenant": record["tenant"],
+        "submitted_at": record["at"],
+        "attempts": record["attempts"],
+        "worker": record.get("worker"),
+    }

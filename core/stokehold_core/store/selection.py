@@ -25,7 +25,7 @@ from stokehold_core.jobs.listing import (
 from stokehold_core.jobs.status import FINAL_STATES, PRIORITY_STEPS, State
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.store.keys import key
-from stokehold_core.store.records import JobRecord
+from stokehold_core.store.records import JobRecord, shown_fields
 from stokehold_core.store.registry import by_name
 from stokehold_core.store.runs import RunProgress, ask_run_to_stop, recent_runs
 from stokehold_core.store.scripts import Scripts
@@ -164,14 +164,8 @@ async def _run(store: Store, filter: JobFilter) -> RunProgress | None:
 def _listed(id: str, record: JobRecord) -> ListedJob:
     return ListedJob(
         id=id,
-        state=record["state"],
-        model=record["model"],
-        kind=record["task"].removeprefix("stokehold."),
-        tenant=record["tenant"],
+        **shown_fields(record),
         priority=_PRIORITIES[record["step"]],
-        submitted_at=record["at"],
-        attempts=record["attempts"],
-        worker=record.get("worker"),
         run=record.get("run"),
         error_code=record.get("code"),
     )
