@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from stokehold import Client
+from stokehold.bulk.sending.dispatch import Dispatcher
 from stokehold.local import LocalSupervisor
 from stokehold_core.processes.embedded import EmbeddedRedis
 from tests.s3 import s3, s3_server  # noqa: F401
@@ -40,6 +41,19 @@ def over_each_transport(fleet, address_of, monkeypatch):
     with Client(address_of(fleet.url)) as client:
         monkeypatch.setattr(fleet, "client", client)
         yield
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """Each task's inputs, in the order of sending."""
+    tasks, answer = [], Dispatcher.answer
+
+    def record(self, model, request):
+        tasks.append(request.input)
+        return answer(self, model, request)
+
+    monkeypatch.setattr(Dispatcher, "answer", record)
+    return tasks
 
 
 @pytest.fixture(params=["out", "out.jsonl", "out.csv"])

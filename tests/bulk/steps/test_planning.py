@@ -35,19 +35,6 @@ def shuffled(documents, questions=3):
     return prompts
 
 
-@pytest.fixture
-def sent(monkeypatch):
-    """Each task's inputs, in the order of sending."""
-    tasks, answer = [], Dispatcher.answer
-
-    def record(self, model, request):
-        tasks.append(request.input)
-        return answer(self, model, request)
-
-    monkeypatch.setattr(Dispatcher, "answer", record)
-    return tasks
-
-
 @pytest.fixture(params=["in memory", "on disk"])
 def sorts(request, monkeypatch):
     if request.param == "on disk":

@@ -42,20 +42,14 @@ def generate(template, **options):
 
 
 @pytest.fixture
-def sent(monkeypatch):
-    """sent() gives the tasks since the last call, each as its inputs."""
-    tasks, answer = [], Dispatcher.answer
+def sent(sent):
+    """Here sent() gives the tasks since the last call."""
 
-    def record(self, model, request):
-        tasks.append(request.input)
-        return answer(self, model, request)
-
-    def sent():
-        since, tasks[:] = tasks[:], []
+    def since_last_call():
+        since, sent[:] = sent[:], []
         return since
 
-    monkeypatch.setattr(Dispatcher, "answer", record)
-    return sent
+    return since_last_call
 
 
 def inputs(tasks):
