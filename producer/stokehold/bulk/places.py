@@ -17,23 +17,23 @@ from stokehold_core.jobs.errors import InvalidRequest
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Location:
     fs: Any
     path: str
 
     @classmethod
-    def at(cls, location: str | os.PathLike[str], **options: Any) -> "Place":
-        if not os.fspath(location):
+    def at(cls, name: str | os.PathLike[str], **options: Any) -> "Location":
+        if not os.fspath(name):
             raise InvalidRequest("a path is empty")
         try:
-            fs, path = fsspec.core.url_to_fs(os.fspath(location), **options)
+            fs, path = fsspec.core.url_to_fs(os.fspath(name), **options)
         except (ValueError, ImportError) as error:
             raise InvalidRequest(str(error)) from None
         fs.invalidate_cache()  # fsspec would answer from what an earlier run in this process listed
         return cls(fs, os.path.abspath(path) if isinstance(fs, LocalFileSystem) else path.rstrip("/"))
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(self.fs, f"{self.path}/{name}")
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path}/{name}")
 
     def __str__(self) -> str:
         is_url = "://" in self.path
@@ -47,15 +47,15 @@ class Place:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
-    def holds(self, other: "Place") -> bool:
+    def holds(self, other: "Location") -> bool:
         """Whether `other` is this place, or lies under it."""
         ours, theirs = (os.path.realpath(p.path) if p.is_local else p.path for p in (self, other))
         return type(self.fs) is type(other.fs) and f"{theirs}/".startswith(f"{ours.rstrip('/')}/")
 
-    def children(self) -> list["Place"]:
+    def children(self) -> list["Location"]:
         self.fs.invalidate_cache(self.path)
         try:
-            return [Place(self.fs, path) for path in sorted(self.fs.ls(self.path, detail=False))]
+            return [Location(self.fs, path) for path in sorted(self.fs.ls(self.path, detail=False))]
         except FileNotFoundError:
             return []
 
@@ -87,13 +87,13 @@ class Place:
             return
         self.fs.invalidate_cache()
         for path in self.fs.find(self.path):  # not fsspec's `rm`, which would read the name as a glob
-            Place(self.fs, path).remove()
+            Location(self.fs, path).remove()
 
     def sync(self) -> None:
         with self.open() as file:
             os.fsync(file.fileno())
 
-    def publish(self, name: "Place") -> None:
+    def publish(self, name: "Location") -> None:
         """Give this finished draft its name, so that it appears whole or not at all."""
         if self.is_local:
             self.sync()
@@ -105,17 +105,20 @@ class Place:
     @contextmanager
     def replacing(
         self,
-        drafts: "Place",
+        drafts: "Location",
         open_local: Callable[[str, str], Any] = builtins.open,
-        publish: Callable[["Place", "Place"], None] | None = None,
+        publish: Callable[["Location", "Location"], None] | None = None,
     ) -> Iterator[BinaryIO]:
         """The file is written under another name, in the folder `drafts`."""
         draft = drafts / f".{secrets.token_hex(6)}.draft"
         try:
             with (open_local if draft.is_local else draft.fs.open)(draft.path, "wb") as file:
                 yield file
-            (publish or Place.publish)(draft, self)
+            (publish or Location.publish)(draft, self)
         except BaseException:
             with suppress(OSError):
                 draft.remove()
             raise
+
+
+Place = Location

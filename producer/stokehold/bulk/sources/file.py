@@ -20,7 +20,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from stokehold.bulk.cells import fold, not_text
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold_core.jobs.errors import InvalidRequest
 
 if sys.version_info >= (3, 14):
@@ -95,7 +95,7 @@ class _UnchangedFile(io.FileIO):
     readall = io.RawIOBase.readall  # FileIO's own would not go through readinto
 
 
-def open_unchanged(place: Place, stamp: str) -> IO[bytes]:
+def open_unchanged(place: Location, stamp: str) -> IO[bytes]:
     if place.is_local:
         return io.BufferedReader(_UnchangedFile(place.path, stamp))
     file = place.open()
@@ -108,7 +108,7 @@ def open_unchanged(place: Place, stamp: str) -> IO[bytes]:
 
 @dataclass(slots=True)
 class File:
-    place: Place
+    place: Location
     name: str  # its path from the input's folder: the output's `source`
     format: str
     reading: Reading
@@ -192,7 +192,7 @@ def fingerprints(files: list[File]) -> dict[str, str]:
     return {file.name: hashes[file.place.path] for file in files}
 
 
-def _hash(place: Place) -> str:
+def _hash(place: Location) -> str:
     try:
         return hashlib.sha256(place.read() or b"").hexdigest()
     except PermissionError:  # its reader will say so

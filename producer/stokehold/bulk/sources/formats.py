@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sources.documents import DocumentReader, GeotiffReader, ImageReader, RecordingReader
 from stokehold.bulk.sources.file import Reading, inner_ending
 from stokehold.bulk.sources.lines import JsonReader, TextReader
@@ -68,7 +68,7 @@ def kind_named_by(data: Any) -> dict[str, Any]:
     """To name report.pdf or *.xlsx is to ask for that kind of file. Gives the option that does so."""
     if not isinstance(data, str | os.PathLike):
         return {}
-    place = Place.at(data)
+    place = Location.at(data)
     kind = next((FORMATS[format].kind for format in _formats_of(place.name)), None)
     if kind is None or place.fs.isdir(place.path):
         return {}

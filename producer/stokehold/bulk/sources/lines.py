@@ -9,7 +9,7 @@ from typing import Any
 from jiter import from_json
 
 from stokehold.bulk.cells import Cells, batched, is_text, not_text
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sources.file import File, Reading, inner_ending
 from stokehold.bulk.sources.isolated import UnreadableFile
 from stokehold.bulk.sources.reader import Reader
@@ -64,7 +64,7 @@ class JsonReader(Reader):
             raise UnreadableFile(f"the rest of the file cannot be read: {faults[0]}")
 
 
-def jsonl_cells(place: Place) -> Iterator[Cells]:
+def jsonl_cells(place: Location) -> Iterator[Cells]:
     """The lines of one file, even if none of them can be read."""
     file = File(place, place.name, "jsonl", Reading(), place.fs.size(place.path))
     file.check_is_text()

@@ -17,7 +17,7 @@ from typing import Any
 import orjson
 from fsspec.utils import glob_translate
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sources.file import File, Reading, ending, open_unchanged
 from stokehold.bulk.sources.formats import NO_FORMAT, TABLES, format_of, kind_of, why_left_out
 from stokehold.bulk.sources.reader import explaining
@@ -29,7 +29,7 @@ _ZIP_ENCRYPTED = 0x1  # a flag of a member
 
 
 class Listing:
-    def __init__(self, input: Place, reading: Reading) -> None:
+    def __init__(self, input: Location, reading: Reading) -> None:
         self._input, self._fs, self._reading = input, input.fs, reading
         self._open_archive = lru_cache(1)(_open_archive)  # its members are read one after another
         self.left_out: dict[str, str] = {}  # the reasons, by name
@@ -96,7 +96,7 @@ class Listing:
             if f"{folder}/dataset_info.json" not in found:
                 continue
             try:
-                listed = orjson.loads(Place(self._fs, state).read() or b"")["_data_files"]
+                listed = orjson.loads(Location(self._fs, state).read() or b"")["_data_files"]
                 shards = {f"{folder}/{file['filename']}" for file in listed}
             except (ValueError, KeyError, TypeError):  # some other state.json
                 continue
@@ -110,10 +110,10 @@ class Listing:
         name = self._name(path)
         format = format_of(name, self._reading) or ""
         stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), "")
-        return File(Place(self._fs, path), name, format, self._reading, info.get("size") or 0, stamp)
+        return File(Location(self._fs, path), name, format, self._reading, info.get("size") or 0, stamp)
 
     def _name(self, path: str) -> str:
-        name = str(Place(self._fs, path)).removeprefix(self.root).lstrip("/")
+        name = str(Location(self._fs, path)).removeprefix(self.root).lstrip("/")
         return name.encode(errors="backslashreplace").decode()
 
     def _glob(self, pattern: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -194,7 +194,7 @@ class Listing:
         return files
 
 
-def _open_archive(place: Place, stamp: str) -> zipfile.ZipFile:
+def _open_archive(place: Location, stamp: str) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(stored := open_unchanged(place, stamp))
     weakref.finalize(archive, stored.close)
     return archive

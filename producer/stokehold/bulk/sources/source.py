@@ -13,7 +13,7 @@ import pyarrow as pa
 from stokehold.bulk.batch import Batch
 from stokehold.bulk.cells import IMAGE_URL, Cells, find, fold
 from stokehold.bulk.child import map_ahead
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sources.documents import with_images
 from stokehold.bulk.sources.file import File, Reading, fingerprints
 from stokehold.bulk.sources.formats import FORMATS
@@ -35,7 +35,7 @@ class Source:
         self,
         data: Any,
         reading: Reading,
-        is_output: Callable[[Place], bool] = lambda place: False,
+        is_output: Callable[[Location], bool] = lambda place: False,
         output_exists: bool = False,
     ) -> None:
         self._reading, self.lasts = reading, _lasts(data)
@@ -44,7 +44,7 @@ class Source:
         self.files: dict[str, str] = {}  # the fingerprints, by name
         self.left_out: dict[str, str] = {}  # the files that are not read, with the reasons
         if isinstance(data, str | os.PathLike):
-            self._list(Place.at(data), is_output, output_exists)
+            self._list(Location.at(data), is_output, output_exists)
         elif self.is_slow:
             raise InvalidRequest("documents, audio and images are for files: give a path, or an image_column")
         modules = sorted({module for file in self._files for module in FORMATS[file.format].modules.split()})
@@ -73,14 +73,14 @@ class Source:
         self.total = sum(counts) if self._is_counted else None  # or else an estimate, once reading begins
         self._with_notes: list[Reader] = []  # of those that have been read, and the one being read
 
-    def _list(self, input: Place, is_output: Callable[[Place], bool], output_exists: bool) -> None:
+    def _list(self, input: Location, is_output: Callable[[Location], bool], output_exists: bool) -> None:
         with explaining(str(input)):
             listing = Listing(input, self._reading)
             self._files = files = [file for file in listing.files if not is_output(file.place)]
             if is_output(input) or not files or (len(files) < len(listing.files) and not output_exists):
                 raise InvalidRequest(f"the output is, or holds, the input {input}: choose another")
             self.files = fingerprints(files)
-        root = Place(input.fs, listing.root)
+        root = Location(input.fs, listing.root)
         self.left_out = {
             name: why for name, why in sorted(listing.left_out.items()) if not is_output(root / name)
         }
