@@ -137,7 +137,7 @@ class Client(_Submits[Job[GenerateResult], Job[EmbedResult], Job[PoolResult]]):
         """Put every row of `input` through the fleet, as `stokehold run` does. The same call again resumes.
 
         `input` is a file, folder, glob or URL, Arrow data, or any iterable. `output` is a folder for Parquet,
-        or a file ending in .jsonl. The options begin with `model`, or `steps`; docs/bulk.md lists them all.
+        or a file ending in .jsonl. The options are those of `stokehold run --help`, with `_` for `-`.
         Other keywords are parameters, as for a single job. If no running stack has the model, the client
         starts it from its id or folder, or from the file `fleet`, and keeps it loaded until `close`.
         """
