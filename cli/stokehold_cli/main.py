@@ -1,5 +1,7 @@
 """The `stokehold` command. Each command imports what it needs when it runs, so that all start quickly."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated, NoReturn
@@ -59,6 +61,7 @@ def stokehold(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python walks every object at exit, only to free what the exit frees
     try:
         app(prog_name="stokehold")
     except StokeholdError as error:

@@ -202,9 +202,10 @@ class AsyncClient(
         self, input: Any, output: _Path | None = None, *, on_progress: OnProgress = None, **options: Any
     ) -> RunSummary:
         extras.require("bulk")
-        from stokehold.bulk.launch import run_dataset
+        async with self._stacks.head_start(self._link):
+            from stokehold.bulk.launch import run_dataset
 
-        return await run_dataset(self._link, self._stacks, input, output, on_progress, options)
+            return await run_dataset(self._link, self._stacks, input, output, on_progress, options)
 
     async def map(
         self, table: Table, *, progress: bool | None = None, on_progress: OnProgress = None, **options: Any

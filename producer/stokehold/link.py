@@ -35,6 +35,10 @@ class Link:
         self._url = find_redis_url(self._url, self._data_dir)
         return self._url
 
+    @property
+    def has_url(self) -> bool:
+        return bool(self._url)
+
     def open_session(self) -> Session:
         if not self._is_gateway:
             return RedisSession(self.url)

@@ -12,7 +12,7 @@ from stokehold.loading import LoadingLines
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.jobs.status import ModelStatus, WorkerStatus
 from stokehold_core.logs import note
-from stokehold_core.processes.embedded import EmbeddedRedis
+from stokehold_core.processes.embedded import EmbeddedRedis, write_private
 from stokehold_core.processes.launcher import POLL_SECONDS, ChildProcess, python_module
 from stokehold_core.processes.readiness import workers_of
 from stokehold_core.store import Store
@@ -28,7 +28,7 @@ def survey(redis_url: str) -> dict[str, ModelStatus]:
 
 def write_fleet(fleet: Mapping[str, Any], file: Path) -> Path:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(fleet, default=str))
+    write_private(file, json.dumps(fleet, default=str))
     return file
 
 

@@ -7,14 +7,15 @@ import signal
 import tempfile
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from stokehold.link import Link
 from stokehold.loading import LoadingLines
-from stokehold.local import LocalStack, LocalSupervisor, write_fleet
+from stokehold.local import LocalStack, Supervisor, write_fleet
+from stokehold_core import extras
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.processes.embedded import EmbeddedRedis
 from stokehold_core.settings.fleet import Fleet
@@ -31,11 +32,12 @@ class TemporaryStack:
 
     link: Link  # once it has started
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
+    def __init__(self) -> None:
+        self.fleet = Fleet()  # empty until a run takes it
         self.runs = 0  # those that use it now
         self.is_sound = False  # its engines have loaded, and it has not ended since
-        self.workloads = dict.fromkeys(fleet.models, Workload())  # of all its runs so far
+        self.workloads = defaultdict[str, Workload](Workload)  # of all its runs so far
+        self._told: dict[str, Workload] = {}
         self._owner = os.getpid()
         self._guard = threading.Lock()
         self._processes = LocalStack(lines=LoadingLines(live=False))
@@ -63,7 +65,7 @@ class TemporaryStack:
 
     def _check(self) -> bool:
         with self._unless_stopped():
-            if not self._processes.components:
+            if not self._told:
                 self._start()
         try:
             # Outside the guard, since it needs the background loop, on which a dropped client may stop us.
@@ -75,7 +77,7 @@ class TemporaryStack:
             raise StokeholdError(f"{error}{advice}") from None
         with self._unless_stopped():
             if is_ready and any(now.outgrows(self._told[name]) for name, now in self.workloads.items()):
-                write_fleet(self._tables(), self._supervisor.fleet_file)
+                self._tell_fleet()
                 self._supervisor.process.send_signal(signal.SIGHUP)
         return is_ready
 
@@ -87,13 +89,23 @@ class TemporaryStack:
             yield
 
     def _start(self) -> None:
+        if not self._processes.components:
+            self.spawn()
+        self._tell_fleet()
+
+    def spawn(self) -> None:
+        """Redis, and a supervisor that loads nothing until it is told the fleet."""
         folder = Path(tempfile.mkdtemp(prefix="stokehold-"))
+        self._fleet_file = folder / "fleet.json"
         self._processes.callback(self._clean_up, folder)
-        self.link = Link(self._processes.add_redis(EmbeddedRedis(folder, settings=_IN_MEMORY_ONLY)))
-        self._supervisor = self._processes.add(LocalSupervisor(self.link.url, self._tables(), folder))
+        redis = EmbeddedRedis(folder, settings=_IN_MEMORY_ONLY)
+        redis.stop_seconds = 0
+        self.link = Link(self._processes.add_redis(redis))
+        arguments, env = [str(self._fleet_file), "--wait-for-file"], {"STOKEHOLD_REDIS_URL": redis.url}
+        self._supervisor = self._processes.add(Supervisor(arguments, env, folder))
         self._supervisor.waits_for = "every model"  # the other workers join the run as they are ready
 
-    def _tables(self) -> dict[str, Any]:
+    def _tell_fleet(self) -> None:
         """The supervisor suits each model to its workload."""
         self._told = dict(self.workloads)
         # Nobody collects a job that ends after its run, so there is nothing to drain.
@@ -102,7 +114,7 @@ class TemporaryStack:
             | {"drain_seconds": 0, "workload": self._told[name].model_dump()}
             for name, model in self.fleet.models.items()
         }
-        return {"models": models}
+        write_fleet({"models": models}, self._fleet_file)
 
     def stop(self) -> None:
         if self.is_ours:
@@ -112,7 +124,7 @@ class TemporaryStack:
 
     def _clean_up(self, folder: Path) -> None:
         if self._keep_logs:
-            self._supervisor.fleet_file.unlink(missing_ok=True)  # it may hold a token
+            self._fleet_file.unlink(missing_ok=True)  # it may hold a token
         else:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -129,6 +141,18 @@ class TemporaryStacks:
         return any(_can_serve(stack, fleet) and stack.is_sound for stack in list(self._stacks))
 
     @asynccontextmanager
+    async def head_start(self, link: Link) -> AsyncIterator[None]:
+        """With no stack to be found, a supervisor does its imports while the run does its own and checks."""
+        if not (link.has_url or self._stacks or extras.missing("worker")):
+            with self._guard, suppress(StokeholdError, OSError):  # a run that needs it meets the fault again
+                self._stacks.append(spare := TemporaryStack())
+                spare.spawn()
+        try:
+            yield
+        finally:
+            await self._stop(lambda stack: not stack.fleet.models)
+
+    @asynccontextmanager
     async def using(
         self, fleet: Fleet, workloads: Mapping[str, Workload] | None = None
     ) -> AsyncIterator[TemporaryStack]:
@@ -136,35 +160,36 @@ class TemporaryStacks:
         with self._guard:
             stack = next((stack for stack in self._stacks if _can_serve(stack, fleet)), None)
             if stack is None:
-                stack = TemporaryStack(fleet)
-                self._stacks.append(stack)
+                self._stacks.append(stack := TemporaryStack())
+            stack.fleet = fleet
             stack.runs += 1
             for name in fleet.models:
                 stack.workloads[name] += (workloads or {}).get(name, Workload(is_open_ended=True))
         try:
-            await self.stop_idle()  # they hold the GPU that this one needs
+            await self._stop(_is_idle)  # they hold the GPU that this one needs
             yield stack
         finally:
             with self._guard:
                 stack.runs -= 1
             if not stack.is_sound:
-                await self.stop_idle()
-
-    async def stop_idle(self) -> None:
-        with self._guard:
-            idle = [stack for stack in self._stacks if not stack.runs]
-            self._stacks[:] = [stack for stack in self._stacks if stack.runs]
-        await _close(idle)
+                await self._stop(_is_idle)
 
     async def close(self) -> None:
+        await self._stop(lambda _: True)
+
+    async def _stop(self, is_chosen: Callable[[TemporaryStack], bool]) -> None:
         with self._guard:
-            stacks = self._stacks.copy()
-            self._stacks.clear()
-        await _close(stacks)
+            chosen = list(filter(is_chosen, self._stacks))
+            self._stacks[:] = [stack for stack in self._stacks if stack not in chosen]
+        await _close(chosen)
+
+
+def _is_idle(stack: TemporaryStack) -> bool:
+    return not stack.runs
 
 
 def _can_serve(stack: TemporaryStack, fleet: Fleet) -> bool:
-    return stack.is_ours and stack.fleet == fleet and not stack.has_died
+    return stack.is_ours and (stack.fleet == fleet or not stack.fleet.models) and not stack.has_died
 
 
 async def _close(stacks: list[TemporaryStack]) -> None:

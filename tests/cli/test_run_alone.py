@@ -157,6 +157,14 @@ def test_a_mistake_is_refused_before_the_model_loads(stokehold, words, cause):
 
 
 @pytest.mark.usefixtures("_nothing_may_start")
+def test_a_refused_run_leaves_no_process_with_an_open_client(started):
+    with Client() as client:
+        with pytest.raises(InvalidRequest, match="missing"):
+            client.run("missing.csv", "out", **EMBED)
+        assert not started() and not list(Path("temp").iterdir())
+
+
+@pytest.mark.usefixtures("_nothing_may_start")
 def test_a_wrong_table_or_a_model_that_the_fleet_file_lacks_is_refused_before_a_start():
     with pytest.raises(InvalidRequest, match="no column is called"):
         Client().map(pd.DataFrame({"body": ["a"]}), model="some/model")
@@ -212,6 +220,8 @@ def test_an_open_client_keeps_one_model_loaded(started, monkeypatch):
         assert client.run("in.txt", "out", model="m", **EMBED).ok == 3
         first = started()
         assert len(client.map(frame, model="m", **EMBED)["embedding"][0]) == 8
+        with pytest.raises(InvalidRequest):
+            client.run("missing.csv", "other", model="m", **EMBED)
         assert set(started()) == set(first)
         assert len(client.map(frame, model="wide", **EMBED)["embedding"][0]) == 16
         assert started() and not survivors(first)

@@ -1,6 +1,7 @@
 """The commands that keep running: up, worker, gateway and flower."""
 
 import os
+import time
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -70,6 +71,7 @@ def worker(
     roll: Annotated[
         bool, typer.Option("--roll", help="Start even if other supervisors give a name to another model.")
     ] = False,
+    wait_for_file: Annotated[bool, typer.Option("--wait-for-file", hidden=True)] = False,
     probes: Probes = None,
     redis_url: RedisUrl = None,
     data_dir: DataDir = None,
@@ -84,6 +86,8 @@ def worker(
         raise InvalidRequest(
             "name a fleet file or a model, or join with the command that `up --listen` prints"
         )
+    while wait_for_file and fleet and not os.path.exists(fleet):  # a run writes it once its input is checked
+        time.sleep(0.01)
     url, address = find_redis_url(redis_url, data_dir), _address(probes) if probes else None
     file = None if fleet is None else FleetFile.at_start(fleet)
     code = supervise(file, url, only=model or (), is_roll=roll, probe_address=address, data_dir=data_dir)

@@ -25,7 +25,7 @@ from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.pooling.pipeline import Pipeline, read_pipeline
 from stokehold_worker.engine.vllm import decode, packed, versions
 from stokehold_worker.engine.vllm.access import Access
-from stokehold_worker.engine.vllm.pooling import pipelines, pooling_scheduler
+from stokehold_worker.engine.vllm.pooling import pipelines
 from stokehold_worker.engine.vllm.source import Source
 from stokehold_worker.engine.vllm.speech import whisper_rules
 from stokehold_worker.engine.vllm.starting import arguments, environment, pending_calls
@@ -36,6 +36,8 @@ GENERATING_TASKS = frozenset({"generate", "transcription"})
 
 # Left to itself, vLLM on a CPU claims most of the machine's memory and compiles for minutes.
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_model_len": "auto"}
+# By name, since only the engine's process should pay for importing vLLM's scheduler.
+_POOLING_SCHEDULER = "stokehold_worker.engine.vllm.pooling.pooling_scheduler.pooling_scheduler"
 _MOST_LORAS_IN_A_BATCH = 8
 _SPARE_LORAS = 3  # for those that are added while it runs
 _TEXT_MODELS = ("ForCausalLM", "ForSequenceClassification", "Model")  # how their architectures' names end
@@ -131,7 +133,7 @@ def _pipeline_in_bucket(model: ModelSettings, table: dict[str, Any]) -> Pipeline
 def _fill_in_for_pooling(args: Any, model: ModelSettings, config: Any) -> None:
     """Defaults that depend on what vLLM finds the model to be."""
     if config.is_chunked_prefill_supported and args.scheduler_cls is None:
-        args.scheduler_cls = pooling_scheduler.NAME
+        args.scheduler_cls = _POOLING_SCHEDULER
     may_pack = model.packed and not (config.is_multimodal_model or config.is_attention_free)
     if may_pack and not current_platform.is_cpu() and args.max_num_batched_tokens is None:
         args.max_num_batched_tokens = packed.batch_tokens(config)

@@ -9,8 +9,6 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-NAME = f"{__name__}.pooling_scheduler"
-
 
 def pooling_scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     """For `scheduler_cls`. A class there would decide whether scheduling is asynchronous."""
