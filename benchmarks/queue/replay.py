@@ -151,7 +151,7 @@ async def _measure(url: str, plan: argparse.Namespace) -> dict[str, float]:
             cpu = facts["used_cpu_sys_main_thread"] + facts["used_cpu_user_main_thread"]
             return [time.monotonic(), len(waits), cpu, facts["cmdstat_evalsha"]["calls"]]
 
-        upkeep = asyncio.create_task(keep_up(store, _FLEET))
+        upkeep = asyncio.create_task(keep_up(store, lambda: _FLEET))
         while await store.redis.zcard("stokehold:leases") < plan.gpus:
             await asyncio.sleep(0.1)
         clients = asyncio.gather(

@@ -7,10 +7,10 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Annotated, Any
+from typing import Any
 
 import pybase64
-from fastapi import Depends, Request
+from fastapi import Request
 from fastapi.security.utils import get_authorization_scheme_param
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
@@ -102,11 +102,6 @@ def _digests_in(variable: str) -> list[bytes]:
     return [hashlib.sha256(os.fsencode(key)).digest() for key in keys if key]
 
 
-async def caller_of(request: Request) -> Caller:
-    keys: Keys = request.app.state.keys
-    return keys.identify(request)
-
-
 async def operator_of(request: Request) -> Caller:
     keys: Keys = request.app.state.keys
     return keys.operator(request, 'Basic realm="Stokehold", charset="UTF-8"')
@@ -116,6 +111,3 @@ async def page_operator_of(request: Request) -> Caller:
     """For the fleet page, where a Basic challenge would put the browser's dialog over the sign-in form."""
     keys: Keys = request.app.state.keys
     return keys.operator(request, "Bearer")
-
-
-CallerDep = Annotated[Caller, Depends(caller_of)]

@@ -84,4 +84,4 @@ async def _context_of(request: Request) -> Context:
     return Context(request)
 
 
-ContextDep = Annotated[Context, Depends(_context_of)]
+ContextDep = Annotated[Context, Depends(_context_of)]  # a route that takes one needs a key

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from stokehold.remote.connection import SUBSCRIBED
+from stokehold_core.connection import connect_async
+from stokehold_core.coroutines import cancel, wait_at_most
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.store.subscriptions import Subscriptions
 
@@ -33,9 +35,7 @@ class Inbox:
         self._changed.set()
 
     async def take(self, timeout: float) -> list[bytes]:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._changed.wait()
+        await wait_at_most(timeout, self._changed)
         self._changed.clear()
         messages, self._messages, self._size = self._messages, [], 0
         return messages
@@ -43,7 +43,7 @@ class Inbox:
 
 class Relay:
     def __init__(self, redis_url: str) -> None:
-        self._redis_url = redis_url
+        self._redis = connect_async(redis_url)  # its own, since a subscription keeps a connection
         self._inboxes: dict[str, Inbox] = {}  # by watcher
         self._task: asyncio.Task[None] | None = None
         self._is_stopping = False
@@ -54,7 +54,7 @@ class Relay:
         if self._is_stopping:
             raise Unavailable("the gateway is stopping")
         if self._task is None:
-            self._subscriptions = Subscriptions(self._redis_url)
+            self._subscriptions = Subscriptions(self._redis)
             self._task = asyncio.create_task(self._relay(self._subscriptions))
         if earlier := self._inboxes.get(watcher):  # its client has given that connection up
             earlier.close()
@@ -73,9 +73,7 @@ class Relay:
         self._close_inboxes()
 
     async def close(self) -> None:
-        if task := self._task:
-            task.cancel()
-            await asyncio.wait([task])
+        await cancel(self._task)
 
     async def _relay(self, subscriptions: Subscriptions) -> None:
         try:

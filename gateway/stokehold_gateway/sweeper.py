@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from stokehold_core.coroutines import cancel
 from stokehold_core.jobs.errors import Unavailable
 from stokehold_core.store import Store
 
@@ -24,9 +25,7 @@ class Sweeper:
             self._task = asyncio.create_task(self._sweep_soon())
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await cancel(self._task)
         with suppress(Unavailable):
             while self._job_ids:
                 await self._sweep()

@@ -17,7 +17,6 @@ from stokehold_core.jobs.errors import InvalidRequest, QueueFull
 from stokehold_core.jobs.listing import Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Request, parse_task
 from stokehold_core.jobs.status import PRIORITY_STEPS, JobStatus
-from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.records import JobRecord, Order, shown_fields
 from stokehold_core.store.runs import RunProgress, recent_runs, report_run
 from stokehold_core.store.selection import Selection, check_not_empty
@@ -93,7 +92,7 @@ class RedisSession(Session):
         return await (await Selection.of(self.store, filter)).cancel(dry_run=dry_run)
 
     async def set_paused(self, name: str, paused: bool) -> bool:
-        return await set_paused(self.store, name, paused)
+        return await self.store.set_paused(name, paused)
 
     @translating
     async def remove(self, model: str) -> int:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import orjson
 
+from stokehold_core.coroutines import cancel
 from stokehold_core.jobs.errors import StokeholdError, Unavailable
 from stokehold_core.store.records import Snapshot
 
@@ -110,9 +111,7 @@ class Listener:
         return mailbox
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await cancel(self._task)
 
     async def _listen(self) -> None:
         while True:

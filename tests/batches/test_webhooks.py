@@ -111,7 +111,7 @@ def sender(redis_server):
 
     async def keep_up(fleet):
         async with Store(redis_server.url) as store:
-            await upkeep.keep_up(store, fleet)
+            await upkeep.keep_up(store, lambda: fleet)
 
     return lambda fleet: in_background(keep_up(fleet))
 

@@ -11,7 +11,6 @@ from stokehold_core.jobs.listing import JobFilter
 from stokehold_core.store import selection
 from stokehold_core.store.backlogs import tenant_backlogs
 from stokehold_core.store.keys import inbox_keys
-from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.selection import Selection
 from stokehold_core.store.walk import Walk
 
@@ -223,10 +222,10 @@ def test_a_paused_model_accepts_and_finishes_jobs_but_starts_none(bench):
     bench.register("other")
     worker, running = bench.worker(), bench.submit()
     worker.claim()
-    assert [blocking(set_paused, bench.store, "m", True) for _ in range(2)] == [True, False]
+    assert [blocking(bench.store.set_paused, "m", True) for _ in range(2)] == [True, False]
     waiting, others = bench.submit(), bench.submit("other")
     assert worker.finish(running.id)
     assert (worker.claim(), bench.worker(model="other").claim()) == ([], [others.id])
     assert "paused until `stokehold resume m`" in waiting.status().reason
-    assert blocking(set_paused, bench.store, "m", False)
+    assert blocking(bench.store.set_paused, "m", False)
     assert worker.claim() == [waiting.id]

@@ -156,7 +156,7 @@ def test_remove_refuses_a_model_that_has_workers_and_a_name_that_is_unknown(benc
 def test_remove_works_in_bounded_steps_and_can_be_resumed(real_bench):
     for _ in range(600):
         real_bench.push_plain()
-    assert blocking(real_bench.store._run, "remove", "m", 60) == [256, 1]
+    assert blocking(real_bench.store.run, "remove", "m", 60) == [256, 1]
     assert unowned(real_bench) == {"m": 344}
     assert blocking(real_bench.store.remove, "m") == 344
 

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from stokehold.background import blocking
 from stokehold_core.store import Store
-from stokehold_core.store.pausing import set_paused
 from tests.supervisor.live import apply
 from tests.supervisor.processes import workers
 from tests.support import PATIENCE, eventually, fake_model
@@ -13,7 +12,7 @@ from tests.support import PATIENCE, eventually, fake_model
 def pause(supervisor, name, paused=True):
     async def ask():
         async with Store(supervisor.redis_url) as store:
-            await set_paused(store, name, paused)
+            await store.set_paused(name, paused)
 
     blocking(ask)
 

@@ -7,12 +7,12 @@ consumer and canvas, and the supervisor.
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from kombu import Connection
 
 from stokehold_core.connection import connect
+from stokehold_core.coroutines import cancel, wait_at_most
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.services import upkeep
 from stokehold_core.settings.fleet import Fleet
@@ -49,16 +49,14 @@ class MemoryWorkers:
 
     async def stop(self) -> None:
         """Also drops all that was stored, which fakeredis would keep for as long as the process lives."""
-        self._serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await self._serving
+        await cancel(self._serving)
         await self._store.redis.flushall()
         await self._store.close()
 
     async def _serve(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(upkeep.keep_up(self._store, self._fleet))
+                tasks.create_task(upkeep.keep_up(self._store, lambda: self._fleet))
                 for worker in self._workers:
                     tasks.create_task(worker.listen())
                     tasks.create_task(worker.work())
@@ -113,9 +111,7 @@ class _Worker:
             while True:
                 self._woken.clear()
                 self._cycle.run()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK_SECONDS):
-                        await self._woken.wait()
+                await wait_at_most(_TICK_SECONDS, self._woken)
         finally:
             self._cycle.recorder.drop_all()
 

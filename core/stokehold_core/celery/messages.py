@@ -27,6 +27,7 @@ from stokehold_core.jobs.requests import Request
 from stokehold_core.jobs.results import FORMAT_VERSION
 from stokehold_core.jobs.status import DEFAULT_TENANT, PRIORITY_STEPS, Priority
 from stokehold_core.jobs.validation import check_json
+from stokehold_core.json_codec import dump_given
 from stokehold_core.store.keys import queue_name
 from stokehold_core.store.records import Order, Registration
 
@@ -111,10 +112,7 @@ def check_size(body: bytes | str) -> None:
 
 
 def encode_body(arguments: dict[str, Any]) -> bytes:
-    try:
-        body = orjson.dumps([[], arguments, _NO_CANVAS], option=orjson.OPT_NON_STR_KEYS)
-    except orjson.JSONEncodeError as error:
-        raise InvalidRequest(f"the job cannot be written as JSON: {error}") from None
+    body = dump_given([[], arguments, _NO_CANVAS])
     check_size(body)
     return body
 

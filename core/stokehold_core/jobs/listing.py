@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from stokehold_core.jobs.errors import ErrorCode
 from stokehold_core.jobs.limits import MAX_NAME_LENGTH
 from stokehold_core.jobs.results import Record
-from stokehold_core.jobs.status import Priority, State
+from stokehold_core.jobs.status import JobFacts, Priority, State
 from stokehold_core.jobs.validation import Strict
 
 DEFAULT_PAGE_SIZE = 100
@@ -38,16 +38,8 @@ class JobFilter(Strict):
         return name
 
 
-class ListedJob(Record):
-    id: str
-    state: State
-    model: str
-    kind: str
-    tenant: str
+class ListedJob(JobFacts):
     priority: Priority
-    submitted_at: float
-    attempts: int = 0
-    worker: str | None = None
     run: str | None = None  # the id of the bulk run that sent it, or "batch"
     error_code: ErrorCode | None = None
 

@@ -19,7 +19,9 @@ HISTOGRAM_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5,
 WorkerState = Literal["starting", "ready", "asleep", "paused", "draining", "backoff", "failed"]
 
 
-class JobStatus(Record):
+class JobFacts(Record):
+    """What both a job's status and its line in a listing tell."""
+
     id: str
     state: State
     model: str
@@ -28,6 +30,9 @@ class JobStatus(Record):
     submitted_at: float
     attempts: int = 0
     worker: str | None = None
+
+
+class JobStatus(JobFacts):
     error: Failure | None = None
     metadata: dict[str, Any] | None = None
     # For a queued job:

@@ -35,12 +35,8 @@ def registrations(fleet: Fleet) -> list[Registration]:
     ]
 
 
-async def keep_up(store: Store, fleet: Fleet | Callable[[], Fleet]) -> None:
-    """Run until cancelled, through any outage of Redis. One that is too old or a cluster ends it.
-
-    Pass a function for a fleet that can change.
-    """
-    current = fleet if callable(fleet) else lambda: fleet
+async def keep_up(store: Store, current: Callable[[], Fleet]) -> None:
+    """Run until cancelled, through any outage of Redis. One that is too old or a cluster ends it."""
     async with asyncio.TaskGroup() as chores:
         chores.create_task(_tend_jobs(store, current))
         while True:

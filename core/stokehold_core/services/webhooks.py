@@ -6,7 +6,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
@@ -17,6 +17,7 @@ import orjson
 from standardwebhooks import Webhook
 
 from stokehold_core.allowlist import url_is_listed
+from stokehold_core.coroutines import wait_at_most
 from stokehold_core.http_client import as_written, new_client
 from stokehold_core.jobs.errors import StoreError, Unavailable
 from stokehold_core.settings.webhooks import WebhookSettings
@@ -70,9 +71,7 @@ class Sender:
                         tries.create_task(self._try(delivery))
                     if due.more:
                         continue
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS):
-                        await self._room_made.wait()
+                await wait_at_most(_POLL_SECONDS, self._room_made)
 
     async def _try(self, delivery: Delivery) -> None:
         problem = await self._post(delivery)

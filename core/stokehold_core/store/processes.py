@@ -10,7 +10,6 @@ from stokehold_core.connection import text, translating
 from stokehold_core.jobs.results import Record
 from stokehold_core.store.keys import key
 from stokehold_core.store.reports import WORKER_SILENCE_SECONDS
-from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import Store
 
 _SECONDS = WORKER_SILENCE_SECONDS  # for which an entry or a request stands
@@ -55,7 +54,7 @@ class ProcessStatus(Record):
 
 class Processes:
     def __init__(self, store: Store) -> None:
-        self._redis, self._run = store.redis, Scripts(store.redis)
+        self._redis, self._run = store.redis, store.run
 
     @translating
     async def check_in(self, status: ProcessStatus) -> ReloadRequest | None:

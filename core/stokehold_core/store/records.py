@@ -108,7 +108,7 @@ class Outcome:
 
 
 def shown_fields(record: JobRecord) -> dict[str, Any]:
-    """What both a job's status and its line in a listing tell."""
+    """Those of `JobFacts`, but for its id."""
     return {
         "state": record["state"],
         "model": record["model"],

@@ -12,7 +12,7 @@ from stokehold_core.store.scripts import Scripts
 
 
 class Registry:
-    _run: Scripts
+    run: Scripts
     # By model: its registration, and when this store first sent that.
     _last_registered: Mapping[str, tuple[str, str]] = MappingProxyType({})
 
@@ -24,18 +24,18 @@ class Registry:
             registration = model.model_dump_json()
             last, since = self._last_registered.get(model.name, ("", ""))
             entries[model.name] = registration, since if registration == last else ""
-        now = text(await self._run("register", orjson.dumps(entries)))
+        now = text(await self.run("register", orjson.dumps(entries)))
         self._last_registered = {name: (sent, since or now) for name, (sent, since) in entries.items()}
 
     @translating
     async def models(self) -> list[Registration]:
         """Sorted by name. Each lists only the aliases that no newer registration has taken."""
-        return parse_registrations(*await self._run("models"))
+        return parse_registrations(*await self.run("models"))
 
     @translating
     async def unowned_queues(self) -> list[UnownedQueue]:
         """Up to 100 of those found so far. Each call searches some more of Redis's keys."""
-        found = await self._run("unowned")
+        found = await self.run("unowned")
         return [UnownedQueue(model=model.decode(errors="replace"), waiting=n) for model, n in sorted(found)]
 
 

@@ -51,7 +51,7 @@ class Reports(Registry):
     async def survey(self, *names: str) -> list[ModelStatus]:
         """The named models, or all."""
         models = [model for model in await self.models() if not names or model.name in names]
-        now, entries, surveyed = await self._run("survey", *(model.name for model in models))
+        now, entries, surveyed = await self.run("survey", *(model.name for model in models))
         workers = sorted(map(_parse_entry, entries), key=lambda entry: entry.status.name)
         return [
             _model_status(model, [w for w in workers if w.status.model == model.name], float(now), *found)

@@ -13,7 +13,6 @@ from pydantic import BeforeValidator, Field
 from stokehold_core.connection import text, translating
 from stokehold_core.jobs.results import Record
 from stokehold_core.store.keys import key
-from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import Store
 
 SILENCE_SECONDS = 20  # a runner reports every second, and is taken for lost after this long
@@ -55,7 +54,7 @@ async def report_run(store: Store, run: RunProgress) -> bool:
     """A runner calls this every second, and once at its end. Returns whether it is asked to stop."""
     limits = (_KEPT_SECONDS, MAX_RUNS_PER_TENANT)
     arguments = (run.id, run.tenant, run.model_dump_json(), _stop_key(run), *limits)
-    return bool(await Scripts(store.redis)("report_run", *arguments))
+    return bool(await store.run("report_run", *arguments))
 
 
 @translating

@@ -28,7 +28,6 @@ from stokehold_core.store.keys import key
 from stokehold_core.store.records import JobRecord, shown_fields
 from stokehold_core.store.registry import by_name
 from stokehold_core.store.runs import RunProgress, ask_run_to_stop, recent_runs
-from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import UNOWNED_RESULT_SECONDS, Store
 from stokehold_core.store.walk import Criteria, Cursor, Place, Walk
 
@@ -48,7 +47,7 @@ class Selection:
     async def of(cls, store: Store, filter: JobFilter) -> Self:
         models = await _models(store, filter.model)
         run = await _run(store, filter)
-        now = float(await Scripts(store.redis)("moment", *models))
+        now = float(await store.run("moment", *models))
         now = now if filter.as_of is None else min(now, filter.as_of)
         fields = {
             "model": filter.model and next(iter(models)),

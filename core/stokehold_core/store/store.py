@@ -18,9 +18,10 @@ from stokehold_core.json_codec import load_result
 from stokehold_core.store import server
 from stokehold_core.store.keys import CHORD_KEY_ENDINGS, CHORD_SECONDS, key, outcome_key
 from stokehold_core.store.records import REVOKE_SECONDS, Blame, JobRecord, Order, Snapshot, StoredJob
+from stokehold_core.store.registry import by_name
 from stokehold_core.store.reports import WORKER_SILENCE_SECONDS, Reports
 from stokehold_core.store.scripts import Scripts
-from stokehold_core.store.subscriptions import connection_of_its_own, hear
+from stokehold_core.store.subscriptions import Subscriptions
 
 Verdict = Literal["accepted", "repeated", "conflict", "full", "removed"]
 
@@ -33,7 +34,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
 
     def __init__(self, url: str) -> None:
         self.url, self.redis = url, connect_async(url)
-        self._run = Scripts(self.redis)
+        self.run = Scripts(self.redis)
         self._run_unless_full = Scripts(self.redis, when_full=False)
         self._has_limit = True  # false where Redis does not tell it, and so must refuse jobs by itself
 
@@ -47,12 +48,12 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     async def submit(self, orders: Sequence[Order], watcher: str) -> list[tuple[Verdict, str]]:
         """For each order, a verdict with the job's id or the reason. Safe to repeat."""
         jobs = [part for order in orders for part in (order.terms, order.message, order.body)]
-        verdicts = await self._run("submit", watcher, 0, *jobs) if self._has_limit else None
+        verdicts = await self.run("submit", watcher, 0, *jobs) if self._has_limit else None
         if verdicts is None:
             await self._measure_memory()
-            run = self._run if self._has_limit else self._run_unless_full
+            script = self.run if self._has_limit else self._run_unless_full
             try:
-                verdicts = await run("submit", watcher, 1, *jobs)
+                verdicts = await script("submit", watcher, 1, *jobs)
             except OutOfMemoryError:
                 return [("full", "Redis has reached its memory limit")] * len(orders)
         return [(verdict.decode(), text(detail)) for verdict, detail in verdicts]
@@ -88,7 +89,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
         used = memory.get("used_memory", 0) - memory.get("mem_not_counted_for_evict", 0)
         limit = memory.get("maxmemory") or memory.get("total_system_memory", 0)
         self._has_limit = limit > 0
-        return limit, await self._run("measure", used - written, limit or "")
+        return limit, await self.run("measure", used - written, limit or "")
 
     @translating
     async def acknowledge(
@@ -98,7 +99,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
 
         Given a tenant, it ignores the jobs of others. Returns whether any jobs wait for room.
         """
-        return bool(await self._run("acknowledge", tenant or "", len(read), *read, *awaited))
+        return bool(await self.run("acknowledge", tenant or "", len(read), *read, *awaited))
 
     async def read(self, jobs: Sequence[tuple[str, bool]], watcher: str = "") -> list[Snapshot | None]:
         """Each (job, whether to read its stream), or None if it is unknown. `watcher` is notified."""
@@ -106,7 +107,7 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
 
     @translating
     async def read_stored(self, jobs: Sequence[tuple[str, bool]], watcher: str) -> list[StoredJob | None]:
-        found = await self._run("read", watcher, *chain.from_iterable((id, int(both)) for id, both in jobs))
+        found = await self.run("read", watcher, *chain.from_iterable((id, int(both)) for id, both in jobs))
         sizes = {id: entry[1] for (id, _), entry in zip(jobs, found, strict=True) if entry and entry[1]}
         # Outcomes can be large, so they do not pass through Lua.
         outcomes: dict[str, Any] = {}
@@ -117,14 +118,13 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
             for (id, _), entry in zip(jobs, found, strict=True)
         ]
 
-    @translating
     async def listen(
         self, watcher: str, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
     ) -> None:
         """Pass on a watcher's notifications until the connection breaks."""
-        async with connection_of_its_own(self.redis) as connection:
-            await connection.send_command("SUBSCRIBE", key("client", watcher))
-            await hear(connection, lambda _, message: on_message(message) if message else on_subscribed())
+        subscriptions = Subscriptions(self.redis)
+        subscriptions.add(watcher)
+        await subscriptions.listen(lambda _, message: on_message(message) if message else on_subscribed())
 
     @translating
     async def tenants_and_sizes(self, job_ids: Sequence[str]) -> list[tuple[str, int] | None]:
@@ -144,13 +144,13 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
 
     @translating
     async def position(self, job_id: str) -> int | None:
-        position: int | None = await self._run("position", job_id)
+        position: int | None = await self.run("position", job_id)
         return position
 
     @translating
     async def cancel(self, job_id: str, call_name: str = "") -> bool:
         """True if this call, or an earlier one of the same name, ended the job. False if it had ended."""
-        won = await self._run("cancel", job_id, 0, call_name or secrets.token_hex(4))
+        won = await self.run("cancel", job_id, 0, call_name or secrets.token_hex(4))
         if won is None:
             raise unknown_job(job_id)
         return bool(won)
@@ -158,12 +158,12 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     @translating
     async def revoke(self, job_id: str) -> None:
         """Cancel a job, even a plain producer's that no worker has seen yet."""
-        await self._run("cancel", job_id, REVOKE_SECONDS)
+        await self.run("cancel", job_id, REVOKE_SECONDS)
 
     @translating
     async def forget(self, job_ids: Iterable[str], *, keep_failed: bool = False) -> None:
         """Free all that these jobs hold in Redis, cancelling those that have not ended."""
-        await self._run("forget", int(keep_failed), *job_ids)
+        await self.run("forget", int(keep_failed), *job_ids)
 
     @translating
     async def kept_for_replay(self, job_id: str) -> tuple[bytes | None, bytes | None]:
@@ -179,7 +179,17 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
     async def report(self, workers: Iterable[WorkerStatus] = (), gone: Iterable[str] = ()) -> None:
         """Say how workers are. A worker's entry must be repeated every few seconds."""
         entries = orjson.dumps([_worker_entry(worker) for worker in workers])
-        await self._run("report", entries, WORKER_SILENCE_SECONDS, *gone)
+        await self.run("report", entries, WORKER_SILENCE_SECONDS, *gone)
+
+    @translating
+    async def set_paused(self, name: str, paused: bool) -> bool:
+        """Keep new jobs from a worker, or from all those of a model or an alias. True if this is a change."""
+        workers = (worker for model in await self.survey() for worker in model.workers)
+        flags = {worker.name: (worker.model, f"drained:{worker.name}") for worker in workers}
+        flags |= {known: (model.name, "paused") for known, model in by_name(await self.models()).items()}
+        if name not in flags:
+            raise UnknownModel(unknown("model or worker", name, flags))
+        return bool(await self.run("pause", *flags[name], int(paused)))
 
     @translating
     async def remove(self, name: str) -> int:
@@ -190,27 +200,27 @@ class Store(Reports, AbstractAsyncContextManager["Store"]):
             )
         models = {model.name: model for model in await self.models()}
         seconds = models[name].result_seconds if name in models else UNOWNED_RESULT_SECONDS
-        step = await self._run("remove", name, seconds) if name.isprintable() else None
+        step = await self.run("remove", name, seconds) if name.isprintable() else None
         if not step:
             raise UnknownModel(f"{unknown('model', name, models)}, and no queue has that name")
         cancelled, more = step
-        while more and (step := await self._run("remove", name, seconds)):
+        while more and (step := await self.run("remove", name, seconds)):
             cancelled, more = cancelled + step[0], step[1]
         return int(cancelled)
 
     @translating
     async def release_worker(self, model: str, worker: str, blame: Blame | None) -> int:
         """Hand back at once what a dead worker held. Call it before that name is used again."""
-        return int(await self._run("end_leases", f"{model}|{worker}|", blame or ""))
+        return int(await self.run("end_leases", f"{model}|{worker}|", blame or ""))
 
     @translating
     async def upkeep(self, lease_seconds: float) -> int:
         """Returns how many jobs were taken back from lapsed leases."""
-        returned = await self._run("upkeep", lease_seconds)
+        returned = await self.run("upkeep", lease_seconds)
         if returned is not None:  # else another process has just done this round
             await self._measure_memory()
             await self.unowned_queues()  # to carry the search on
-            await self._run("keep_chords", CHORD_SECONDS, *CHORD_KEY_ENDINGS)
+            await self.run("keep_chords", CHORD_SECONDS, *CHORD_KEY_ENDINGS)
         return int(returned or 0)
 
 

@@ -1,13 +1,13 @@
 """Hearing the notifications that scripts publish for watchers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any
 
 from redis.asyncio import Redis
 
-from stokehold_core.connection import cancellable, connect_async, text, translating
+from stokehold_core.connection import cancellable, text, translating
+from stokehold_core.coroutines import first_to_end
 from stokehold_core.store.keys import key
 
 OnHeard = Callable[[str, bytes | None], None]  # a watcher, and its message; None once it is subscribed
@@ -18,8 +18,8 @@ _PING_SECONDS = 5
 class Subscriptions:
     """Any number of watchers, who come and go, on one connection. It lasts until that breaks."""
 
-    def __init__(self, url: str) -> None:
-        self._redis = connect_async(url)
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
         self._commands: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
 
     def add(self, watcher: str) -> None:
@@ -30,16 +30,12 @@ class Subscriptions:
 
     @translating
     async def listen(self, on_heard: OnHeard) -> None:
-        async with connection_of_its_own(self._redis) as connection:
-            tasks = [
-                asyncio.create_task(work) for work in (self._send(connection), hear(connection, on_heard))
-            ]
-            try:
-                await next(asyncio.as_completed(tasks))
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+        connection: Any = await self._redis.connection_pool.get_connection()
+        try:
+            await first_to_end(_hear(connection, on_heard), self._send(connection))
+        finally:
+            await connection.disconnect(nowait=True)
+            await self._redis.connection_pool.release(connection)
 
     async def _send(self, connection: Any) -> None:
         # A command on a broken connection would open a new one, without the earlier subscriptions.
@@ -48,17 +44,7 @@ class Subscriptions:
                 await connection.send_command(*command, check_health=False)
 
 
-@asynccontextmanager
-async def connection_of_its_own(redis: Redis) -> AsyncIterator[Any]:
-    connection: Any = await redis.connection_pool.get_connection()
-    try:
-        yield connection
-    finally:
-        await connection.disconnect(nowait=True)
-        await redis.connection_pool.release(connection)
-
-
-async def hear(connection: Any, on_heard: OnHeard) -> None:
+async def _hear(connection: Any, on_heard: OnHeard) -> None:
     """Until the connection breaks."""
     pinged, task, prefix = False, asyncio.current_task(), key("client", "")
     while task and not task.cancelling():  # see `cancellable`

@@ -15,7 +15,6 @@ from stokehold_core.connection import text
 from stokehold_core.jobs.status import DEFAULT_TENANT, PRIORITY_STEPS, State
 from stokehold_core.store.keys import key
 from stokehold_core.store.records import JobRecord
-from stokehold_core.store.scripts import Scripts
 from stokehold_core.store.store import Store
 
 Action = Literal["list", "count", "cancel"]
@@ -80,7 +79,7 @@ class Stretch(NamedTuple):
 
 class Walk:
     def __init__(self, store: Store, criteria: Criteria, action: Action) -> None:
-        self._redis, self._run = store.redis, Scripts(store.redis)
+        self._redis, self._run = store.redis, store.run
         self._store, self._criteria, self._action = store, criteria, action
         self._fields = orjson.dumps(criteria.fields)
 
@@ -105,16 +104,14 @@ class Walk:
                 for tenant in sorted({DEFAULT_TENANT, *named}):  # a plain job of any tenant is in the inbox
                     yield Place(rank, model, step, tenant)
 
-    async def _through(self, cursor: Cursor) -> AsyncIterator[Stretch]:
+    def _through(self, cursor: Cursor) -> AsyncIterator[Stretch]:
         match cursor.place.kind:
             case "running":
-                stretches = self._through_running(cursor)
+                return self._through_running(cursor)
             case "failed" | "history":
-                stretches = self._through_ended(cursor)
+                return self._through_ended(cursor)
             case _:
-                stretches = self._through_messages(cursor)
-        async for stretch in stretches:
-            yield stretch
+                return self._through_messages(cursor)
 
     async def _through_messages(self, start: Cursor) -> AsyncIterator[Stretch]:
         cursor: Cursor | None = start
@@ -127,8 +124,10 @@ class Walk:
 
     async def _through_running(self, start: Cursor) -> AsyncIterator[Stretch]:
         """The position is an id."""
-        held = await held_jobs(self._store, start.place.model)
-        ids = sorted(id for ids in held.values() for id in ids if id > start.position)
+        leases: Any = await self._redis.zrange(key("leases"), 0, -1)
+        own = [lease for lease in map(text, leases) if lease.startswith(f"{start.place.model}|")]
+        held = [text(id) for lease in own for id in await self._redis.hkeys(key("held", lease))]
+        ids = sorted(id for id in held if id > start.position)
         most = _MOST_JOBS[self._action]
         for first in range(0, len(ids), most):
             yield await self._read_ids(start.place, {id: id for id in ids[first : first + most]})
@@ -176,14 +175,3 @@ async def tenants(store: Store, model: str, step: int) -> set[str]:
     """Those with work at this priority. Their order changes as they are served, which ZSCAN allows for."""
     entries = store.redis.zscan_iter(key("turns", model, step), count=_TENANTS_AT_ONCE)
     return {text(tenant) async for tenant, _ in entries}
-
-
-async def held_jobs(store: Store, model: str) -> dict[str, list[str]]:
-    """The ids of the jobs that each of a model's workers holds."""
-    held: dict[str, list[str]] = {}
-    leases: Any = await store.redis.zrange(key("leases"), 0, -1)
-    for lease in map(text, leases):
-        if lease.startswith(f"{model}|"):
-            worker = lease.removeprefix(f"{model}|").rpartition("|")[0]
-            held.setdefault(worker, []).extend(map(text, await store.redis.hkeys(key("held", lease))))
-    return held

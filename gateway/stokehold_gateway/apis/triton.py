@@ -9,7 +9,6 @@ from pydantic import ConfigDict, Field
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.results import Record
 from stokehold_gateway.apis.triton_format import MODEL_VERSION, TritonCall, TritonInputs
-from stokehold_gateway.auth import CallerDep, caller_of
 from stokehold_gateway.context import Context, ContextDep
 from stokehold_gateway.http.body import read_json, work_on_body
 from stokehold_gateway.http.openapi import documented
@@ -74,7 +73,7 @@ class TritonModel(Record):
     outputs: list[TritonTensor]
 
 
-async def _named_model(model: str, _: CallerDep) -> str:
+async def _named_model(model: str, _: ContextDep) -> str:
     name, marker, asked = model.rpartition("/versions/")
     if marker and asked != MODEL_VERSION:
         raise InvalidRequest(f"model {name!r:.100} has no version {asked!r:.20}, only {MODEL_VERSION}")
@@ -96,8 +95,8 @@ async def server_ready(gateway: GatewayDep) -> None:
     await gateway.store.check_ready()
 
 
-@router.get("", dependencies=[Depends(caller_of)])
-async def server_metadata() -> TritonServer:
+@router.get("")
+async def server_metadata(_: ContextDep) -> TritonServer:
     return TritonServer(name="stokehold", version=version("stokehold"), extensions=["generate"])
 
 

@@ -12,6 +12,7 @@ from stokehold.bulk.options import RunOptions
 from stokehold.bulk.sinks.checkpoint import OtherRevision
 from stokehold.bulk.summary import RunSummary
 from stokehold.session import Session
+from stokehold_core.coroutines import first_to_end, wait_at_most
 from stokehold_core.jobs.errors import Unavailable, UnknownModel
 from stokehold_core.store.registry import by_name
 from stokehold_gateway.batches.records import BatchLease, BatchLost, Ending, StoredFile, new_id
@@ -52,9 +53,7 @@ async def run_batches(session: Session, service: BatchService) -> None:
                 ):
                     tenants[lease.batch.id] = lease.batch.tenant
                     runs.create_task(run_one(lease))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await service.wake_runner.wait()
+            await wait_at_most(_POLL_SECONDS, service.wake_runner)
 
 
 class BatchRun:
@@ -70,15 +69,8 @@ class BatchRun:
         self._files: dict[str, StoredFile] = {}  # by the field that will name each
 
     async def run(self) -> None:
-        work, renewing = asyncio.create_task(self._work()), asyncio.create_task(self._keep_lease())
         try:
-            try:
-                await asyncio.wait((work, renewing), return_when=asyncio.FIRST_COMPLETED)
-                ending = work.result() if work.done() else renewing.result()
-            finally:
-                work.cancel()
-                renewing.cancel()
-                await asyncio.gather(work, renewing, return_exceptions=True)
+            ending = await first_to_end(self._work(), self._keep_lease())
             retention = self._service.settings.retention_seconds
             await self._lease.close(ending, self._fields, self._files, retention)
             with suppress(OSError):  # else its rows go when its record does

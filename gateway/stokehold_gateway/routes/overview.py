@@ -11,7 +11,7 @@ from stokehold_core.jobs.status import TenantUsage
 from stokehold_core.jobs.validation import unknown
 from stokehold_core.services.metrics import CONTENT_TYPE, fleet_metrics
 from stokehold_core.store.reports import USAGE_DAYS, last_days
-from stokehold_gateway.auth import caller_of, operator_of
+from stokehold_gateway.auth import operator_of
 from stokehold_gateway.context import ContextDep
 from stokehold_gateway.state import GatewayDep
 
@@ -54,8 +54,9 @@ async def health(gateway: GatewayDep) -> Health:
     return Health()
 
 
-@router.get("/v1/models", dependencies=[Depends(caller_of)])
-async def list_models(gateway: GatewayDep) -> ModelList:
+@router.get("/v1/models")
+async def list_models(context: ContextDep) -> ModelList:
+    gateway = context.gateway
     models = {model.name: model for model in await gateway.store.survey()}
     names = {name: name for name in models}
     names |= {alias: model.name for model in models.values() for alias in model.aliases}
@@ -68,9 +69,9 @@ async def list_models(gateway: GatewayDep) -> ModelList:
     return ModelList(data=cards)
 
 
-@router.get("/v1/models/{model:path}", dependencies=[Depends(caller_of)])
-async def get_model(model: str, gateway: GatewayDep) -> ModelCard:
-    cards = {card.id: card for card in (await list_models(gateway)).data}
+@router.get("/v1/models/{model:path}")
+async def get_model(model: str, context: ContextDep) -> ModelCard:
+    cards = {card.id: card for card in (await list_models(context)).data}
     if model not in cards:
         raise UnknownModel(unknown("model", model, cards))
     return cards[model]

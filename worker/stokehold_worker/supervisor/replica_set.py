@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from stokehold_core.coroutines import cancel
 from stokehold_worker.supervisor.context import Context
 from stokehold_worker.supervisor.layout.placement import Placement, compete, sharing_groups
 from stokehold_worker.supervisor.replica import Replica
@@ -30,7 +31,7 @@ class ReplicaSet:
         self._drive(load=True)
 
     async def cancel(self) -> None:
-        await cancel([driver.task for driver in self._drivers])
+        await cancel(*(driver.task for driver in self._drivers))
 
     def add(self, placement: Placement) -> Replica:
         """Call it while `changing`. A number is free only once its last worker has handed its jobs back."""
@@ -68,7 +69,7 @@ class ReplicaSet:
 
     async def release(self, replica: Replica) -> None:
         """Stop restarting a replica that has always run, so that a scheduler can take it over."""
-        await cancel([d.task for d in self._drivers if d.replicas == [replica] and not d.scheduler])
+        await cancel(*(d.task for d in self._drivers if d.replicas == [replica] and not d.scheduler))
 
     async def make_room(self, replica: Replica) -> None:
         """Put to sleep those of its share that it does not fit beside. Call it while `changing`."""
@@ -94,9 +95,3 @@ class ReplicaSet:
 def _groups(replicas: list[Replica]) -> list[list[Replica]]:
     groups = sharing_groups([replica.placement for replica in replicas])
     return [[r for r in replicas if any(r.placement is placement for placement in group)] for group in groups]
-
-
-async def cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
-    """Cancel repeatedly: a library may swallow one cancellation, and then the stop would never end."""
-    while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=0.1)

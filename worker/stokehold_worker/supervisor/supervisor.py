@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stokehold_core import connection
+from stokehold_core.coroutines import cancel
 from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, StoreError, Unavailable
 from stokehold_core.jobs.status import WorkerStatus
 from stokehold_core.jobs.validation import unknown
@@ -31,7 +32,7 @@ from stokehold_worker.supervisor.changing.rollout import Rollout
 from stokehold_worker.supervisor.context import REDIS_PATIENCE_SECONDS, Context
 from stokehold_worker.supervisor.layout.auto_replicas import PACKED
 from stokehold_worker.supervisor.layout.gpus import installed_gpus, visible_gpus
-from stokehold_worker.supervisor.replica_set import ReplicaSet, cancel
+from stokehold_worker.supervisor.replica_set import ReplicaSet
 
 logger = logging.getLogger(__name__)
 
@@ -117,10 +118,10 @@ class Supervisor:
             background.append(tasks.create_task(self._report()))
             changing = [tasks.create_task(self._reloader.run()), tasks.create_task(self._correct_guesses())]
             await context.changes.until(self._is_over)
-            await cancel(changing)
+            await cancel(*changing)
             await self._set.cancel()
             await asyncio.gather(self._reloader.leave(), *(one.wait_until_down() for one in self.replicas))
-            await cancel(background)
+            await cancel(*background)
         # Failed workers stay in the status for a while, so that their cause can be seen.
         await self._send(self._statuses(), gone=[r.name for r in self.replicas if not r.failed])
         return 0 if context.stopping else 1

@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 
 from stokehold_core.celery.messages import check_extra
+from stokehold_core.coroutines import together
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.limits import MAX_RESULT_BYTES
 from stokehold_core.jobs.params import EmbedParams, GenerateParams
@@ -27,7 +28,6 @@ from stokehold_core.jobs.results import Usage
 from stokehold_core.jobs.vectors import pack_vectors
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import Context, Embeddings, Engine, EngineDead, Fields, OnePassEngine
-from stokehold_worker.engine.together import together
 from stokehold_worker.tasks.answers import (
     NOT_FINITE,
     BadOutput,

@@ -9,7 +9,6 @@ from stokehold_core.services.reloading import Change, Reloader
 from stokehold_core.services.upkeep import register
 from stokehold_core.settings.fleet import Fleet
 from stokehold_core.store import Store
-from stokehold_core.store.pausing import set_paused
 from stokehold_core.store.processes import Processes
 from stokehold_worker.supervisor.changing.joining import Joiner
 from stokehold_worker.supervisor.changing.plan import Layout
@@ -93,7 +92,7 @@ class Registrar:
         """Before its first start. Its name may have just been a drained worker's."""
         await self._report()
         with suppress(StokeholdError):  # `status` then shows that it is ready
-            await set_paused(self._store, replica.name, drained)
+            await self._store.set_paused(replica.name, drained)
 
     async def forget_removed(self, change: Change) -> None:
         """Once their workers are gone. A job that is left is never cancelled here."""

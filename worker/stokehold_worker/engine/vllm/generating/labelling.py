@@ -11,13 +11,13 @@ import numpy as np
 from vllm.inputs import tokens_input
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
 
+from stokehold_core.coroutines import together
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_core.jobs.results import Choice, Labelled, Usage
 from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.labels import LabelTree, Question
-from stokehold_worker.engine.together import together
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.call import Call
 from stokehold_worker.engine.vllm.generating.chat import prepare_chat

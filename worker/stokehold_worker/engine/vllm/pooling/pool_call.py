@@ -1,6 +1,5 @@
 """The ordinary path of embed and pool jobs: one request to vLLM's scheduler for each input."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from vllm.entrypoints.pooling.scoring.utils import compress_token_type_ids
 from vllm.inputs import tokens_input
 
+from stokehold_core.coroutines import together
 from stokehold_core.jobs.params import Params
 from stokehold_worker.engine.interface import Context
 from stokehold_worker.engine.pooling.pooler import Array
@@ -51,12 +51,7 @@ class PoolCall(Call):
         if feeders == 1:
             await feed()
         else:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for _ in range(feeders):
-                        group.create_task(feed())
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+            await together(feed() for _ in range(feeders))
         return arrays
 
     async def encode(
