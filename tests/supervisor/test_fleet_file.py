@@ -52,6 +52,8 @@ def test_a_file_from_notepad_or_in_json_reads_like_a_clean_one(write):
         (CHAT + 'env = {CUDA_VISIBLE_DEVICES = "1"}', "name the GPUs in `gpus`"),
         (CHAT + 'env = {"A=B" = "1"}', "models.chat.env.A=B"),
         (CHAT + "engine = {max-model-len = 1, max_model_len = 2}", "max_model_len is given twice"),
+        (CHAT + 'engine = {hf_overrides = "[1]"}', "hf_overrides must be a table"),
+        (CHAT + 'engine = {pooler_config = "CLS"}', "pooler_config must be a table"),
         (CHAT + 'engine = {model = "other"}', "belongs in the model's own table"),
         (CHAT + 'model_json = "none.json"', "none.json: cannot be read: No such file"),
         (CHAT + '[models.b]\nmodel = "m"\naliases = ["chat"]', "'chat' already names models.chat"),

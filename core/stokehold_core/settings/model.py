@@ -1,7 +1,9 @@
 """One `[models.NAME]` table of the fleet file."""
 
+import json
 import re
 from collections import Counter
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
@@ -23,6 +25,7 @@ from stokehold_core.jobs.validation import Strict
 
 NAME_CHARACTERS = "A-Za-z0-9_./-"
 _MOST_REPLICAS = 256
+_TABLES = ("hf_overrides", "pooler_config")  # the engine's arguments that a worker reads and adds to
 
 
 def _plain_name(name: str) -> str:
@@ -142,7 +145,8 @@ class ModelSettings(Strict):
                 raise ValueError(f"{name} is given twice")
         if "model" in names:
             raise ValueError("`model` belongs in the model's own table, not among the engine's arguments")
-        return dict(zip(names, engine.values(), strict=True))
+        given = zip(names, engine.values(), strict=True)
+        return {name: _table(name, value) if name in _TABLES else value for name, value in given}
 
     @field_validator("env")
     @classmethod
@@ -155,3 +159,11 @@ class ModelSettings(Strict):
 def argument_name(key: str) -> str:
     """`--max-model-len` as `max_model_len`."""
     return key.lstrip("-").replace("-", "_")
+
+
+def _table(name: str, given: object) -> dict[str, Any]:
+    """It may be written as JSON, as on vLLM's command line."""
+    with suppress(ValueError):
+        if isinstance(table := json.loads(given) if isinstance(given, str) else given, dict | None):
+            return table or {}
+    raise ValueError(f"{name} must be a table, or a JSON object as text")

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
+from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.vllm.releases import TESTED
 from tests.vllm.names import Release, missing
@@ -165,3 +166,12 @@ def test_a_release_that_pip_did_not_choose_is_refused_if_too_old_and_named_if_un
     assert "vLLM 0.36.0 was never tested" in caplog.text
     with pytest.raises(StartFailure, match=r"vLLM 0\.25\.1 is too old"):
         check(0, 25, 1)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("overrides", [{"rope_theta": 9}, '{"rope_theta": 9}'])
+def test_a_model_is_corrected_however_its_overrides_are_written(versions, overrides):
+    table = ModelSettings(name="m", model="org/name", engine={"hf_overrides": overrides}).engine
+    config = {"model_type": "gemma3_text", "use_bidirectional_attention": True, "sliding_window": 512}
+    versions.correct_sliding_window(config, table)
+    assert table == {"hf_overrides": {"rope_theta": 9, "sliding_window": 257}}

@@ -46,7 +46,9 @@ def test_a_template_counts_by_its_text_and_a_table_in_any_order(folder, tmp_path
     assert (
         with_template("a.jinja", "one") == with_template("b.jinja", "one") != with_template("a.jinja", "two")
     )
-    assert revision(folder, hf_overrides={"a": 1, "b": 2}) == revision(folder, hf_overrides={"b": 2, "a": 1})
+    assert revision(folder, hf_overrides={"a": 1, "b": 2}) == revision(
+        folder, hf_overrides='{"b": 2, "a": 1}'
+    )
 
 
 def test_new_weights_at_a_buckets_url_are_another_revision(s3):  # noqa: F811

@@ -121,8 +121,8 @@ def test_what_vllm_cannot_follow_is_named(read, files, reason):
 def test_the_operators_own_pooling_wins(read):
     engine = {"pooler_config": '{"pooling_type": "CLS", "use_activation": true}'}
     pipeline, model = read(Pooling={"pooling_mode_max_tokens": True}, engine=engine)
-    pipelines.add_arguments(pipeline, engine)
-    assert engine["pooler_config"] == {"pooling_type": "CLS", "use_activation": True}
+    pipelines.add_arguments(pipeline, table := dict(model.engine))
+    assert table["pooler_config"] == {"pooling_type": "CLS", "use_activation": True}
     assert pipelines.extra_steps(pipeline, model) is None
 
 

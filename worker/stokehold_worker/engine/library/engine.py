@@ -26,7 +26,7 @@ from stokehold_worker.engine.interface import (
 from stokehold_worker.engine.library.batcher import Batcher
 from stokehold_worker.engine.library.network import Network
 from stokehold_worker.engine.library.pooling import LibraryPooler
-from stokehold_worker.engine.pooling.pipeline import Pipeline, table_in
+from stokehold_worker.engine.pooling.pipeline import Pipeline
 from stokehold_worker.engine.pooling.spans import LONGEST_TEXT
 from stokehold_worker.engine.vllm.source import hub_access
 
@@ -55,7 +55,7 @@ class LibraryEngine:
         if ignored := model.engine.keys() - Arguments.model_fields.keys() - _TAKEN_ELSEWHERE:
             logger.warning("sentence-transformers has no use for %s", ", ".join(sorted(ignored)))
         access = {key: hub_access(model)[key] for key in ("revision", "token")}
-        overrides, trust = table_in(model.engine, "hf_overrides"), arguments.trust_remote_code
+        overrides, trust = model.engine.get("hf_overrides", {}), arguments.trust_remote_code
         self._network = Network(
             model.model, pipeline, arguments.dtype, overrides, trust_remote_code=trust, **access
         )

@@ -108,7 +108,7 @@ class Pipeline:
 
 def read_pipeline(model: ModelSettings, source: Source) -> Pipeline:
     read = partial(_read, model)
-    config = (source.config or read("config.json")) | table_in(model.engine, "hf_overrides")
+    config = (source.config or read("config.json")) | model.engine.get("hf_overrides", {})
     listed = read("modules.json")
     if not listed:
         return Pipeline(config)
@@ -120,14 +120,6 @@ def read_pipeline(model: ModelSettings, source: Source) -> Pipeline:
         "model_max_length"
     )
     return Pipeline(config, read("config_sentence_transformers.json"), modules, max_length)
-
-
-def table_in(engine: dict[str, Any], key: str) -> dict[str, Any]:
-    """An engine argument that is a table, or one written as JSON. vLLM's parser refuses any other."""
-    try:
-        return dict(json.loads(engine[key]) if isinstance(engine[key], str) else engine[key])
-    except (KeyError, TypeError, ValueError):
-        return {}
 
 
 def _read(model: ModelSettings, name: str) -> Any:

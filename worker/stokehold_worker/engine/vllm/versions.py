@@ -42,11 +42,11 @@ def take_over_activation(config: dict[str, Any], table: dict[str, Any]) -> Calla
 
     For those this sets up the engine to end in plain logits, and returns the activation for us to apply.
     """
-    overrides = table.get("hf_overrides") or {}
-    if vllm.__version_tuple__[:2] >= (0, 32) or not isinstance(overrides, dict):
-        return None
+    overrides = table.get("hf_overrides", {})
     config = config | overrides
-    if _INNER_ACTIVATION.isdisjoint(config.get("architectures") or ()):
+    if vllm.__version_tuple__[:2] >= (0, 32) or _INNER_ACTIVATION.isdisjoint(
+        config.get("architectures") or ()
+    ):
         return None
     table["hf_overrides"] = overrides | {"problem_type": "regression"}
     activation: Callable[[Any], Any] = get_act_fn(SimpleNamespace(**config), static_num_labels=False)
@@ -55,9 +55,9 @@ def take_over_activation(config: dict[str, Any], table: dict[str, Any]) -> Calla
 
 def correct_sliding_window(config: dict[str, Any], table: dict[str, Any]) -> None:
     """EmbeddingGemma sees half its window to each side. With transformers 5.27, vLLM is a token short."""
-    overrides = table.get("hf_overrides") or {}
+    overrides = table.get("hf_overrides", {})
     is_both_ways = config.get("model_type") == "gemma3_text" and config.get("use_bidirectional_attention")
-    if is_both_ways and config.get("sliding_window") and isinstance(overrides, dict):
+    if is_both_ways and config.get("sliding_window"):
         # vLLM's window counts the token itself.
         table["hf_overrides"] = {"sliding_window": config["sliding_window"] // 2 + 1} | overrides
 

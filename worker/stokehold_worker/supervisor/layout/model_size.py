@@ -33,7 +33,7 @@ def estimate(model: ModelSettings) -> ModelSize | None:
     if not (file := _find(model, "config.json")):
         return None
     try:
-        config = json.loads(file.read_bytes()) | (model.engine.get("hf_overrides") or {})
+        config = json.loads(file.read_bytes()) | model.engine.get("hf_overrides", {})
         return _size(model, config, _weight_bytes(model, file.parent))
     except (OSError, ValueError, TypeError, AttributeError, ZeroDivisionError):
         return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings
-from stokehold_worker.engine.pooling.pipeline import TASK_OF_SUFFIX, Module, Pipeline, table_in
+from stokehold_worker.engine.pooling.pipeline import TASK_OF_SUFFIX, Module, Pipeline
 from stokehold_worker.engine.pooling.prompts import ROLES, Prompts
 
 _POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}
@@ -46,11 +46,9 @@ def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
     if pipeline.architecture and not has_code_for(pipeline.architecture):
         return f"vLLM has no code for {pipeline.architecture}"
     if pipeline.task == "token_embed":
-        return (
-            None
-            if "Col" in pipeline.architecture
-            else "it has a vector for each token, and hf_overrides names no ColBERT architecture"
-        )
+        if "Col" in pipeline.architecture:
+            return None
+        return "it has a vector for each token, and hf_overrides names no ColBERT architecture"
     if pipeline.task == "classify" and pipeline.activation not in _PROBLEM_TYPES:
         return f"vLLM lacks its activation, {pipeline.activation}"
     if not pipeline.modules:
@@ -80,7 +78,7 @@ def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
 
 def is_set_up_by_hand(model: ModelSettings) -> bool:
     """Whether the operator has told vLLM what the model is."""
-    given = {*model.engine, *table_in(model.engine, "hf_overrides"), *table_in(model.engine, "pooler_config")}
+    given = {*model.engine, *model.engine.get("hf_overrides", ()), *model.engine.get("pooler_config", ())}
     telling = {"architectures", "chat_template", "convert", "model_impl", *_POOLING_KEYS}
     return bool(given & telling) or model.engine.get("runner") == "generate"
 
@@ -102,25 +100,22 @@ def has_code_for(architecture: str) -> bool:
 def add_arguments(pipeline: Pipeline, table: dict[str, Any]) -> None:
     """The operator's own values stay."""
     if pipeline.task == "embed" and pipeline.modules:
-        own = table_in(table, "pooler_config")
+        own = table.get("pooler_config", {})
         # Any other mode takes the place of MEAN, for which vLLM keeps all of an input in one step.
-        mode = (
-            {}
-            if "pooling_type" in own
-            else {"seq_pooling_type": _POOLING_TYPES.get(pipeline.pooling_mode, "MEAN")}
-        )
+        kind = _POOLING_TYPES.get(pipeline.pooling_mode, "MEAN")
+        mode = {} if "pooling_type" in own else {"seq_pooling_type": kind}
         table["pooler_config"] = mode | {"use_activation": pipeline.normalizes} | own
         table.setdefault("runner", "pooling")
     elif pipeline.task == "classify" and _misses_activation(pipeline):
         problem = {"problem_type": _PROBLEM_TYPES[pipeline.activation]}
-        table["hf_overrides"] = problem | table_in(table, "hf_overrides")
+        table["hf_overrides"] = problem | table.get("hf_overrides", {})
 
 
 def extra_steps(pipeline: Pipeline, model: ModelSettings) -> dict[str, Any] | None:
     """The arguments of `modules.install`, if vLLM's own pooler lacks some of the pipeline."""
     if pipeline.task != "embed" or not pipeline.modules:
         return None
-    is_chosen = table_in(model.engine, "pooler_config").keys() & _POOLING_KEYS
+    is_chosen = model.engine.get("pooler_config", {}).keys() & _POOLING_KEYS
     mode = None if is_chosen or pipeline.pooling_mode in _POOLING_TYPES else pipeline.pooling_mode
     steps = [module for module in pipeline.modules if module.name in _VECTOR_MODULES]
     steps = steps[:-1] if pipeline.normalizes else steps
