@@ -51,6 +51,14 @@ def test_a_template_counts_by_its_text_and_a_table_in_any_order(folder, tmp_path
     )
 
 
+def test_a_folder_that_happens_to_be_named_as_a_setting_does_not_count(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = revision(folder, convert="embed")
+    (tmp_path / "embed").mkdir()
+    (tmp_path / "embed/part-0.parquet").write_bytes(b"a run's output")
+    assert revision(folder, convert="embed") == before
+
+
 def test_new_weights_at_a_buckets_url_are_another_revision(s3):  # noqa: F811
     def uploaded(place, weights):
         fsspec.filesystem("s3").pipe(f"{s3}/{place}/model.safetensors", weights)

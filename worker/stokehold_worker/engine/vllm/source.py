@@ -33,6 +33,10 @@ DECIDING_ARGUMENTS = (
     "reasoning_config", "reasoning_parser", "reasoning_parser_plugin", "structured_outputs_config",
     "tool_call_parser", "tool_parser_plugin",
 )  # fmt: skip
+_MAY_NAME_FILES = (
+    "chat_template", "generation_config", "hf_config_path", "reasoning_parser_plugin", "tokenizer",
+    "tool_parser_plugin",
+)  # fmt: skip
 _AS_IF_UNSET: tuple[object, ...] = (None, False, "auto", "main", {}, [])
 
 _REFUSED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
@@ -93,8 +97,8 @@ def _choices(engine: Mapping[str, Any]) -> dict[str, Any]:
     choices = {name: engine[name] for name in DECIDING_ARGUMENTS if engine.get(name) not in _AS_IF_UNSET}
     if engine.get("load_format") == "dummy":  # its other values read the same weights in other ways
         choices["weights"] = "random"
-    paths = {name: value for name, value in choices.items() if os.path.exists(str(value))}
-    return choices | {name: fingerprint(Path(path)) for name, path in paths.items()}
+    paths = {name: str(choices[name]) for name in choices.keys() & _MAY_NAME_FILES}
+    return choices | {name: fingerprint(Path(path)) for name, path in paths.items() if os.path.exists(path)}
 
 
 def _digest(text: str) -> str:

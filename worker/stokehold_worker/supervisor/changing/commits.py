@@ -21,7 +21,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 def branch_of(model: ModelSettings) -> str:
     """As in org/model@main. Empty unless the model's files can change on the hub."""
     repository, revision = hub_repository(model.model), str(model.engine.get("revision") or "main")
-    is_fixed = _COMMIT.fullmatch(revision) or model.env.get("HF_HUB_OFFLINE") or model.backend == "fake"
+    is_offline = model.env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    is_fixed = _COMMIT.fullmatch(revision) or is_offline or model.backend == "fake"
     return f"{repository}@{revision}" if repository and not is_fixed else ""
 
 
