@@ -1,13 +1,12 @@
 """What the commands jobs, cancel, resume and drain do, apart from their options."""
 
 import asyncio
-import sys
 import time
 
 from stokehold.session import Session
 from stokehold.waiting import why_held
-from stokehold_cli.terminal import duration, table
-from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout, StokeholdError
+from stokehold_cli.terminal import confirm, duration, table
+from stokehold_core.jobs.errors import InvalidRequest, ResultTimeout
 from stokehold_core.jobs.listing import MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage, ListedJob
 from stokehold_core.jobs.status import ModelStatus, WorkerStatus
 from stokehold_core.jobs.validation import unknown, validated
@@ -48,13 +47,7 @@ async def cancel_one(session: Session, job_id: str) -> tuple[bool, str]:
 def confirmed(filter: JobFilter, found: Cancellation) -> JobFilter:
     """Asks, and returns a filter that leaves out the jobs which came while the question was open."""
     runs = f", and stop these bulk runs: {', '.join(found.runs)}" if found.runs else ""
-    print(f"Cancel {_jobs(found.cancelled)}{runs}? [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not answer:
-        note("")
-        raise InvalidRequest("nothing was cancelled, since nobody answered; --yes does not ask")
-    if answer.strip().lower() not in ("y", "yes"):
-        raise StokeholdError("nothing was cancelled")
+    confirm(f"Cancel {_jobs(found.cancelled)}{runs}?", otherwise="nothing was cancelled")
     return filter.model_copy(update={"as_of": found.as_of})
 
 

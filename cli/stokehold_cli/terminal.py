@@ -1,10 +1,12 @@
 """What the commands print, with control codes escaped. Remarks go to stderr, by `logs.note`."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stokehold_core.logs import inert
+from stokehold_core.jobs.errors import InvalidRequest, StokeholdError
+from stokehold_core.logs import inert, note
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -34,3 +36,13 @@ def without_login(url: str) -> str:
     """A Redis URL that is safe to show. Its query can hold a password too."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
+def confirm(question: str, *, otherwise: str) -> None:
+    """Returns only if the answer is yes."""
+    print(f"{inert(question)} [y/N]: ", end="", file=sys.stderr, flush=True)
+    if not (answer := sys.stdin.readline()):
+        note("")
+        raise InvalidRequest(f"{otherwise}, since nobody answered; --yes does not ask")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise StokeholdError(otherwise)

@@ -8,6 +8,7 @@ import pytest
 import redis
 
 from stokehold_cli.doctor import machine
+from stokehold_core import extras
 from stokehold_worker.supervisor.layout import gpus
 from tests.cli.commands import write_fleet
 from tests.support import fake_model
@@ -101,6 +102,18 @@ def test_it_finds_a_typo_a_missing_folder_and_weights_that_do_not_fit(doctor, ma
     with (tmp_path / "large/model.safetensors").open("wb") as weights:
         weights.truncate(2 * GIB)
     assert "its weights take 2.0 GiB, and a replica's GPUs have 1.0" in doctor(m={"model": "./large"})[1]
+
+
+def test_a_model_on_its_own_library_needs_no_vllm(doctor, machine_with, monkeypatch, tmp_path):
+    machine_with(release=(0, 11, 2))
+    (tmp_path / "empty").mkdir()
+    model = {"model": "./empty", "backend": "sentence-transformers", "engine": {"max_model_len": 64}}
+    monkeypatch.setitem(extras.MODULES, "sentence-transformers", ())
+    code, said = doctor(m=model)
+    assert (code, "ok models.m: 1 replica" in said) == (0, True)
+    monkeypatch.setitem(extras.MODULES, "sentence-transformers", ("absent",))
+    code, said = doctor(m=model)
+    assert (code, "problem models.m: absent is missing" in said) == (1, True)
 
 
 @pytest.mark.vllm

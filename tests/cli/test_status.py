@@ -57,6 +57,19 @@ def test_cancel_says_whether_it_won(stokehold, register, client):
         job.result(0)
 
 
+def test_a_job_whose_result_was_dropped_still_shows(stokehold, supervise, client, redis_server):
+    supervise(m=fake_model({"dimensions": 1000}))
+    job = client.embed("m", ["a"] * 100)
+    job.result(PATIENCE)
+    with connect(redis_server.url) as redis:
+        redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 1000)
+    eventually(lambda: job.status().error)
+    shown = stokehold("job", job.id, "--json").json()
+    assert (shown["state"], shown["error"]["code"], shown["result"]) == ("succeeded", "result_dropped", None)
+    waited = stokehold("job", job.id, "--wait")
+    assert (waited.code, "result_dropped" in waited.out) == (1, True)
+
+
 def test_status_shows_workers_the_last_failed_start_and_tenants(stokehold, supervise, client, tmp_path):
     (tmp_path / "fail-start").touch()
     supervise(m=fake_model({"fault_folder": tmp_path}))

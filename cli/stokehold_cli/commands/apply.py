@@ -1,14 +1,12 @@
 """The command apply."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from stokehold_cli.options import DataDir, RedisUrl
-from stokehold_cli.terminal import show
-from stokehold_core.jobs.errors import InvalidRequest
+from stokehold_cli.terminal import confirm, show
 from stokehold_core.logs import note
 
 
@@ -39,21 +37,11 @@ def apply(
             show("nothing to change")
             return
         show("\n".join(lines).strip() + "\n")
-        if not (yes or _is_confirmed()):
-            note("nothing was changed")
-            raise typer.Exit(1)
+        if not yes:
+            confirm("Make these changes?", otherwise="nothing was changed")
         try:
             runner.run(applier.apply(list(plans), show))
         except KeyboardInterrupt:
             note("the step under way goes on; apply a file again to finish the change, or to undo it")
             raise
         show(f"{fleet} is applied")
-
-
-def _is_confirmed() -> bool:
-    try:
-        return typer.confirm("Make these changes?", err=True)
-    except typer.Abort:
-        if sys.stdin.isatty():
-            raise
-        raise InvalidRequest("nothing was changed: with no terminal to ask on, pass --yes") from None

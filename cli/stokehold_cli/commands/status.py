@@ -7,7 +7,7 @@ import typer
 
 from stokehold_cli.options import Remote, Timeout
 from stokehold_cli.terminal import show, show_json
-from stokehold_core.jobs.errors import InvalidRequest, JobCancelled, JobExpired, JobFailed
+from stokehold_core.jobs.errors import JOB_ERRORS, InvalidRequest
 from stokehold_core.logs import note
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ def job(
     found = handle.status()
     wait = wait or timeout is not None
     if wait:
-        with suppress(JobFailed, JobCancelled, JobExpired), answers.explaining_the_wait(handle):
+        with suppress(*JOB_ERRORS), answers.explaining_the_wait(handle):
             handle.result(timeout)
         found = handle.status()
-    result = handle.result() if found.state == "succeeded" else None
+    result = handle.result() if found.state == "succeeded" and not found.error else None
     if remote.as_json:
         show_json(found.model_dump(mode="json") | {"result": result and answers.result_json(result)})
     else:

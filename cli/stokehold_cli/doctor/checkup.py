@@ -8,7 +8,6 @@ from stokehold_cli.doctor import Finding
 from stokehold_cli.doctor.redis import check_redis
 from stokehold_core import extras
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.validation import unknown
 from stokehold_core.settings.fleet import Fleet, load_fleet
 from stokehold_core.settings.model import ModelSettings
 
@@ -21,7 +20,7 @@ def check_all(
     if source is not None:
         try:
             fleet = load_fleet(source)
-            models = _chosen(fleet, only)
+            models = fleet.chosen(only)
             yield Finding("ok", "fleet", f"{source} is valid")
         except InvalidRequest as error:
             yield Finding("problem", "fleet", str(error))
@@ -29,13 +28,6 @@ def check_all(
         yield Finding("problem" if models else "warning", "workers", f"none can run here, since {hint}")
     else:
         yield from _check_workers(fleet, models)
-
-
-def _chosen(fleet: Fleet, only: Sequence[str]) -> list[ModelSettings]:
-    for name in only:
-        if name not in fleet.models:
-            raise InvalidRequest(unknown("model", name, fleet.models))
-    return [model for model in fleet.models.values() if not only or model.name in only]
 
 
 def _check_workers(fleet: Fleet | None, models: list[ModelSettings]) -> Iterator[Finding]:
@@ -49,8 +41,8 @@ def _check_workers(fleet: Fleet | None, models: list[ModelSettings]) -> Iterator
     except InvalidRequest as error:
         yield Finding("problem", "GPUs", f"{error}: correct the variable")
     yield from check_gpus(visible, installed)
-    if models and all(model.backend == "fake" for model in models):
-        vllm = Finding("ok", "vLLM", "not checked, since every model is on the fake engine")
+    if models and all(model.backend != "vllm" for model in models):
+        vllm = Finding("ok", "vLLM", "not checked, since no model runs on it")
     else:
         vllm = check_vllm(visible)
     yield vllm

@@ -51,7 +51,10 @@ def _check_engine(model: ModelSettings, replicas: list[Placement], has_vllm: boo
         source = locate(model)
     except StartFailure as failure:
         yield Finding("problem", subject, str(failure))
-    if has_vllm and model.engine:
+    if model.backend != "vllm":
+        if hint := extras.missing(model.backend):
+            yield Finding("problem", subject, hint)
+    elif has_vllm and model.engine:
         try:
             _parse_arguments(model, source)
         except StartFailure as failure:

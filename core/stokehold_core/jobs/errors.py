@@ -84,6 +84,9 @@ class ResultTimeout(StokeholdError, TimeoutError):
     """The wait for a result ended. The job is not cancelled."""
 
 
+JOB_ERRORS = (JobFailed, JobCancelled, JobExpired, ResultDropped)  # for a job that ended, and has no result
+
+
 def error_for(code: ErrorCode, message: str) -> StokeholdError:
     """The exception that stands for a stored failure."""
     match code:

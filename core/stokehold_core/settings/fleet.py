@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.jobs.validation import Strict, validated
+from stokehold_core.jobs.validation import Strict, unknown, validated
 from stokehold_core.settings.files import FileSettings
 from stokehold_core.settings.gateway import GatewaySettings
 from stokehold_core.settings.model import NAME_CHARACTERS, ModelSettings, argument_name
@@ -49,6 +50,14 @@ class Fleet(Strict):
                 if owners.setdefault(alias, name) != name:
                     raise ValueError(f"models.{name}.aliases: {alias!r} already names models.{owners[alias]}")
         return self
+
+    def chosen(self, only: Collection[str]) -> list[ModelSettings]:
+        """The models with these names. With no name, all of them."""
+        for name in only:
+            if name not in self.models:
+                known = ", ".join(self.models)
+                raise InvalidRequest(f"{unknown('model', name, self.models)} (there are: {known})")
+        return [model for name, model in self.models.items() if not only or name in only]
 
 
 def load_fleet(source: str | Path) -> Fleet:

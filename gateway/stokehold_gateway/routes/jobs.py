@@ -10,14 +10,7 @@ from stokehold.listener import Mailbox
 from stokehold.openai_format.events import event
 from stokehold.session import Session
 from stokehold.streams import Cursor
-from stokehold_core.jobs.errors import (
-    InvalidRequest,
-    JobCancelled,
-    JobExpired,
-    JobFailed,
-    ResultDropped,
-    ResultTimeout,
-)
+from stokehold_core.jobs.errors import JOB_ERRORS, InvalidRequest, ResultDropped, ResultTimeout
 from stokehold_core.jobs.listing import DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE, Cancellation, JobFilter, JobPage
 from stokehold_core.jobs.requests import Kind, PoolTask, parse_request
 from stokehold_core.jobs.results import EmbedResult, GenerateResult, PoolResult, Record, RowsResult
@@ -35,7 +28,6 @@ _KEEP_ALIVE_SECONDS = 15  # proxies close a connection that is silent for a minu
 _KEEP_ALIVE = b":\n\n"
 _END = "end"  # the name and the id of a stream's last event
 _EXAMPLE: dict[str, Any] = {"model": EXAMPLE_MODELS["generate"], "kind": "generate", "input": "Once upon"}
-_JOB_ERRORS = (JobFailed, JobCancelled, JobExpired, ResultDropped)
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -108,7 +100,7 @@ async def get_job(
     record, mailbox = await context.own_job(id), session.mailbox(id)
     if record["state"] not in FINAL_STATES:
         async with while_connected(context.request.receive):
-            with suppress(ResultTimeout, *_JOB_ERRORS):
+            with suppress(ResultTimeout, *JOB_ERRORS):
                 await session.result(id, wait)
     return JsonResponse(await _status_and_result(session, mailbox))
 
@@ -155,7 +147,7 @@ async def stream_job(
             while True:
                 await write(_KEEP_ALIVE)
                 with suppress(ResultTimeout):
-                    with suppress(*_JOB_ERRORS):
+                    with suppress(*JOB_ERRORS):
                         await follow(write)
                     return event(await _status_and_result(session, mailbox), _END, _END)
 

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from stokehold_core import connection
 from stokehold_core.coroutines import cancel
-from stokehold_core.jobs.errors import InvalidRequest, StokeholdError, StoreError, Unavailable
+from stokehold_core.jobs.errors import StokeholdError, StoreError, Unavailable
 from stokehold_core.jobs.status import WorkerStatus
-from stokehold_core.jobs.validation import unknown
 from stokehold_core.logs import configure_logging
 from stokehold_core.services.reloading import Change
 from stokehold_core.services.upkeep import keep_up, register
@@ -82,14 +81,10 @@ class Supervisor:
     kind: Kind = "supervisor"
 
     def __init__(self, file: FleetFile, only: Sequence[str], context: Context, data_dir: Path) -> None:
-        fleet = file.fleet
-        for name in only:
-            if name not in fleet.models:
-                known = ", ".join(fleet.models)
-                raise InvalidRequest(f"{unknown('model', name, fleet.models)} (there are: {known})")
+        file.fleet.chosen(only)  # to refuse a wrong name; only here, since a later file may drop the model
         self._only, self._context = only, context
         self._gpus = visible_gpus(installed_gpus(), os.environ)
-        layout = lay_out(fleet, only, self._gpus)
+        layout = lay_out(file.fleet, only, self._gpus)
         context.commits.held = layout.commits
         self._set = ReplicaSet(layout.placements, context)
         self.replicas = self._set.replicas  # a list that changes in place
