@@ -11,8 +11,6 @@ from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.vllm.releases import TESTED_NAMES, check_release
 from stokehold_worker.supervisor.layout.gpus import Gpu
 
-_BUSY_ABOVE = 0.1  # of a GPU's memory
-
 
 def check_gpus(visible: list[Gpu], installed: list[Gpu]) -> Iterator[Finding]:
     if installed and not visible:
@@ -22,7 +20,7 @@ def check_gpus(visible: list[Gpu], installed: list[Gpu]) -> Iterator[Finding]:
         yield Finding("ok", "GPUs", "no NVIDIA GPU is visible, so models would run on the CPU")
     for gpu in visible:
         free = f"{(gpu.memory - gpu.used) / 2**30:.1f} of {gpu.memory / 2**30:.1f} GiB are free"
-        if gpu.used > _BUSY_ABOVE * gpu.memory:
+        if not gpu.is_free:
             advice = "unless this fleet is what uses it, stop that program or lower gpu_memory_utilization"
             yield Finding("warning", f"GPU {gpu.id}", f"only {free}: {advice}")
         else:

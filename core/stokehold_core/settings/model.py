@@ -145,8 +145,11 @@ class ModelSettings(Strict):
                 raise ValueError(f"{name} is given twice")
         if "model" in names:
             raise ValueError("`model` belongs in the model's own table, not among the engine's arguments")
-        given = zip(names, engine.values(), strict=True)
-        return {name: _table(name, value) if name in _TABLES else value for name, value in given}
+        engine = dict(zip(names, engine.values(), strict=True))
+        for name in _TABLES:
+            if (table := engine.pop(name, None)) is not None:
+                engine[name] = _table(name, table)
+        return engine
 
     @field_validator("env")
     @classmethod
@@ -164,6 +167,6 @@ def argument_name(key: str) -> str:
 def _table(name: str, given: object) -> dict[str, Any]:
     """It may be written as JSON, as on vLLM's command line."""
     with suppress(ValueError):
-        if isinstance(table := json.loads(given) if isinstance(given, str) else given, dict | None):
-            return table or {}
+        if isinstance(table := json.loads(given) if isinstance(given, str) else given, dict):
+            return table
     raise ValueError(f"{name} must be a table, or a JSON object as text")

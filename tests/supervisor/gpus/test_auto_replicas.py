@@ -4,7 +4,6 @@ import asyncio
 import json
 import signal
 
-import pynvml
 import pytest
 
 from stokehold_core.jobs.errors import InvalidRequest
@@ -15,7 +14,7 @@ from stokehold_core.store import Store
 from stokehold_worker.supervisor import supervisor
 from stokehold_worker.supervisor.context import Context
 from stokehold_worker.supervisor.layout import placement
-from stokehold_worker.supervisor.layout.gpus import Gpu, installed_gpus
+from stokehold_worker.supervisor.layout.gpus import Gpu
 from stokehold_worker.supervisor.layout.host import Host, free_memory, this_host
 from stokehold_worker.supervisor.layout.model_size import estimate
 from stokehold_worker.supervisor.layout.placement import place
@@ -204,22 +203,6 @@ def test_the_tightest_limit_of_the_control_groups_counts(tmp_path, version):
         (tmp_path / name).write_text(text)
     assert this_host(tmp_path) == Host(cores=1, memory=2**20)
     assert free_memory(tmp_path) == 2**20 - 1024
-
-
-def test_the_compute_mode_comes_from_nvml(monkeypatch):
-    modes = [pynvml.NVML_COMPUTEMODE_DEFAULT, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS]
-    driver = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": int,
-        "nvmlDeviceGetUUID": "GPU-{}".format,
-        "nvmlDeviceGetMemoryInfo": lambda _: pynvml.c_nvmlMemory_t(total=GIB),
-        "nvmlDeviceGetComputeMode": modes.__getitem__,
-    }
-    for name, function in driver.items():
-        monkeypatch.setattr(pynvml, name, function)
-    assert [gpu.exclusive for gpu in installed_gpus()] == [False, True]
 
 
 def test_a_pooling_model_that_cannot_be_packed_gets_more_replicas_once_that_shows(

@@ -190,7 +190,9 @@ def test_indices_count_within_an_outer_variable():
         visible_gpus(machine(8), {"CUDA_VISIBLE_DEVICES": "9"})
 
 
-def test_gpus_come_from_nvml_and_one_split_by_mig_is_kept(monkeypatch):
+def test_gpus_and_their_modes_come_from_nvml_and_one_split_by_mig_is_kept(monkeypatch):
+    modes = {0: pynvml.NVML_COMPUTEMODE_DEFAULT, 2: pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS}
+
     def memory_of(index):
         if index == 1:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -199,14 +201,19 @@ def test_gpus_come_from_nvml_and_one_split_by_mig_is_kept(monkeypatch):
     driver = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetCount": lambda: 3,
         "nvmlDeviceGetHandleByIndex": int,
         "nvmlDeviceGetUUID": "GPU-{}".format,
         "nvmlDeviceGetMemoryInfo": memory_of,
+        "nvmlDeviceGetComputeMode": modes.__getitem__,
     }
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, name, function)
-    assert installed_gpus() == [Gpu("0", "GPU-0", 80 * GIB, GIB), Gpu("1", "GPU-1")]
+    assert installed_gpus() == [
+        Gpu("0", "GPU-0", 80 * GIB, GIB),
+        Gpu("1", "GPU-1"),
+        Gpu("2", "GPU-2", 80 * GIB, GIB, exclusive=True),
+    ]
 
 
 def test_a_model_that_names_no_gpus_keeps_those_that_it_has():

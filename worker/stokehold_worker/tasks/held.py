@@ -68,9 +68,8 @@ class HeldTasks(dict[str, HeldTask]):
     unstored_slots = 0  # that ended bulk tasks keep from other bulk work, until their outcomes are stored
 
     def __init__(self) -> None:
-        self.held_back: Counter[str] = (
-            Counter()
-        )  # by tenant, the bytes of results that wait for room in Redis
+        # By tenant, the bytes of results that wait for room in Redis.
+        self.held_back: Counter[str] = Counter()
 
     def mark_running(self, task: HeldTask, slots: int) -> None:
         task.running = True

@@ -85,10 +85,7 @@ class Answer:
         )
 
     def prompt_logprobs(self) -> list[Logprob] | None:
-        count = self._params.prompt_logprobs
-        if count is None and self._echo:
-            count = self._params.logprob_count
-        if count is None:
+        if (count := self._params.prompt_logprob_count) is None:
             return None
         first, *rest = _tokens_of(self._words)
         return [Logprob(token=first, logprob=None), *(_logprob(token, count) for token in rest)]

@@ -33,9 +33,10 @@ from stokehold_worker.engine.interface import (
     StartFailure,
     Tokenizing,
 )
+from stokehold_worker.engine.pooling.prompts import Prompts
+from stokehold_worker.engine.vllm.tokens import too_long
 
-_PROMPTS = {"query": "query: ", "document": "document: "}
-_PROMPT_NAMES = {"search_query": "query", "search_document": "document"}
+_PROMPTS = Prompts({"prompts": {"query": "query: ", "document": "document: "}})
 _DISTINCT_VECTORS = 4096
 _WORD_TOKENIZER = {
     "pre_tokenizer": {"type": "WhitespaceSplit"},
@@ -108,7 +109,8 @@ class FakeEngine:
 
     async def embed(self, request: EmbedRequest, context: Context) -> Embeddings:
         self._accept(request, context)
-        prefix = _prefix(request.params.prompt_name or _PROMPT_NAMES.get(request.params.input_type or ""))
+        use = request.params.input_type
+        prefix = _PROMPTS.for_use(use) if use else _PROMPTS.named(request.params.prompt_name)
         texts = [prefix + text_of(prompt) for prompt in request.input]
         await self._begin("\n".join(texts), context)
         if pace := self._options.texts_per_second:
@@ -148,12 +150,11 @@ class FakeEngine:
         if task == "plugin":
             return Pooling(task, request.input, [0])
         paired = task in ("score", "rerank")
-        if not paired:
-            request.refuse_pairs()
         if paired:
             pairs = list(zip(itertools.cycle(request.input["queries"]), request.input["documents"]))
             texts = [f"{query} {document}" for query, document in pairs]
         else:
+            request.refuse_pairs()
             texts = [text_of(prompt) for prompt in request.input]
         pooled = self._embed(texts, request.params, request.params.use_activation is not False)
         data: list[Any] = pooled.vectors.tolist()
@@ -166,7 +167,7 @@ class FakeEngine:
         return Pooling(task, data, pooled.prompt_tokens, pooled.errors, pooled.truncated)
 
     async def tokenizing(self, prompt_name: str | None) -> Tokenizing:
-        return Tokenizing(json.dumps(_WORD_TOKENIZER), prefix=_prefix(prompt_name))
+        return Tokenizing(json.dumps(_WORD_TOKENIZER), prefix=_PROMPTS.named(prompt_name))
 
     async def set_adapters(self, loras: Mapping[str, str]) -> None:
         await self._step(0)
@@ -220,10 +221,7 @@ class FakeEngine:
         if keep is not None:
             kept = words[-keep:] if (params.truncation_side or usual_side) == "left" else words[:keep]
         if len(kept) > limit:
-            raise InvalidRequest(
-                f"the input has {len(kept)} tokens, over the model's limit of {limit} tokens; "
-                "shorten it or set truncate_prompt_tokens"
-            )
+            raise too_long(f"{len(kept)} tokens", limit)
         return kept, len(kept) < len(words)
 
     async def _begin(self, text: str, context: Context) -> None:
@@ -263,12 +261,6 @@ def _send_to_each_choice(delta: Delta, choices: int, on_delta: Callable[[Delta],
     if on_delta:
         for index in range(choices):
             on_delta({"index": index} | delta)
-
-
-def _prefix(prompt_name: str | None) -> str:
-    if prompt_name and prompt_name not in _PROMPTS:
-        raise InvalidRequest(f"unknown prompt_name {prompt_name!r} (this model has: {', '.join(_PROMPTS)})")
-    return _PROMPTS[prompt_name] if prompt_name else ""
 
 
 def _overlap(query: str, document: str) -> float:

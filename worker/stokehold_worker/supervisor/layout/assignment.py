@@ -11,7 +11,6 @@ from stokehold_worker.supervisor.layout.gpus import Gpu
 T = TypeVar("T", int, float)
 
 _PARALLEL = ("tensor", "pipeline", "prefill_context", "data")
-_FREE_BELOW = 0.1  # of its memory in use
 
 
 def assign(
@@ -23,12 +22,8 @@ def assign(
     given |= _assign_free_gpus([m for m in models if group_key(m) not in spread], given, gpus, held)
     left = [gpu for gpu in gpus if not any(gpu in taken for taken in given.values())]
     # If none is left, `_check_overlap` says why. If all are busy, that may be this fleet's previous run.
-    rest = [gpu for gpu in left if is_free(gpu)] or left or list(gpus)
+    rest = [gpu for gpu in left if gpu.is_free] or left or list(gpus)
     return {model.name: given.get(model.name, rest) for model in models}
-
-
-def is_free(gpu: Gpu) -> bool:
-    return gpu.used <= _FREE_BELOW * gpu.memory
 
 
 def _named_gpus(model: ModelSettings, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -67,7 +62,7 @@ def _assign_free_gpus(
     needs = [_Need.of(group, held, taken) for group in groups.values()]
     taken.update(gpu for need in needs for gpu in need.kept)
     # A busy GPU is the last choice, and not an error: its holder may be this fleet's previous run.
-    left = sorted((g for g in gpus if g not in taken), key=is_free, reverse=True)
+    left = sorted((g for g in gpus if g not in taken), key=lambda gpu: not gpu.is_free)
     spare = len(left) - sum(need.width for need in needs if not need.kept)
     pool, position = left or gpus, 0
     for group, (width, wanted, kept) in zip(groups.values(), needs, strict=True):

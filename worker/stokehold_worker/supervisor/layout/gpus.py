@@ -9,6 +9,7 @@ import pynvml
 from stokehold_core.jobs.errors import InvalidRequest
 
 WHOLE_GPU = 0.9  # of its memory, for engines to divide
+_FREE_BELOW = 0.1  # of its memory in use
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,14 @@ class Gpu:
     memory: int = 0  # bytes; 0 where it is not known
     used: int = 0
     exclusive: bool = False  # its compute mode allows only one process
+
+    @property
+    def used_share(self) -> float:
+        return self.used / self.memory if self.memory else 0
+
+    @property
+    def is_free(self) -> bool:
+        return self.used_share <= _FREE_BELOW
 
 
 def installed_gpus() -> list[Gpu]:

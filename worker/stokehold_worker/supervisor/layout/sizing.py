@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stokehold_core.settings.model import ModelSettings, Workload
-from stokehold_worker.supervisor.layout.assignment import assign, fewest_replicas, gpus_per_replica, is_free
+from stokehold_worker.supervisor.layout.assignment import assign, fewest_replicas, gpus_per_replica
 from stokehold_worker.supervisor.layout.gpus import Gpu
 from stokehold_worker.supervisor.layout.host import Host
 from stokehold_worker.supervisor.layout.memory import MEMORY, VLLM_DEFAULT
@@ -47,8 +47,8 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
     given = assign([m for m in models if m.gpus is not None or m.share], gpus, {})
     taken = {gpu for own in given.values() for gpu in own}
     left = [index for index, gpu in enumerate(gpus) if gpu not in taken]
-    emptiest = sorted(left, key=lambda index: _used_share(gpus[index]))[:1]
-    free = [index for index in left if is_free(gpus[index])] or emptiest
+    emptiest = sorted(left, key=lambda index: gpus[index].used_share)[:1]
+    free = [index for index in left if gpus[index].is_free] or emptiest
     if gpus:
         all_fit = sum(_least_gpus([work]) for work in unplaced) <= len(free)
     else:
@@ -63,15 +63,11 @@ def fit_to_workloads(models: Sequence[ModelSettings], gpus: Sequence[Gpu], host:
         changes[work.model.name] |= _speed_ups(work, own_gpus if gpus else [])
     for work in unplaced:
         changed = changes[work.model.name]
-        used = max((_used_share(gpus[index]) for index in changed.get("gpus", ())), default=0)
+        used = max((gpus[index].used_share for index in changed.get("gpus", ())), default=0)
         if used > _USABLE - VLLM_DEFAULT and "share" not in changed and work.model.backend == "vllm":
             what_is_free = {MEMORY: round(max(0.01, _USABLE - used), 2)}
             changed["engine"] = what_is_free | changed.get("engine", work.model.engine)
     return [model.model_copy(update=changes.get(model.name)) for model in models]
-
-
-def _used_share(gpu: Gpu) -> float:
-    return gpu.used / gpu.memory if gpu.memory else 0
 
 
 def _estimate(model: ModelSettings, workload: Workload, gpus: Sequence[Gpu]) -> _Work:

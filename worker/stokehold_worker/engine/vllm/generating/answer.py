@@ -56,8 +56,7 @@ class Answer:
             if with_text and piece.text:
                 delta["text"] = piece.text
             if piece.finish_reason:
-                if piece.finish_reason in ("error", "abort"):
-                    raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
+                check_finish(piece)
                 self._choices[piece.index].hit_max_tokens = piece.finish_reason == "length"
                 if with_text:
                     delta["finish_reason"] = piece.finish_reason
@@ -145,6 +144,11 @@ class Answer:
         as_id = self._tokens_as_ids or found.decoded_token is None
         value = None if math.isnan(found.logprob) else min(max(found.logprob, -_INFINITY), _INFINITY)
         return {"token": f"token_id:{token_id}" if as_id else found.decoded_token, "logprob": value}
+
+
+def check_finish(piece: Any) -> None:
+    if piece.finish_reason in ("error", "abort"):
+        raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
 
 
 def _add_rest(partial: _PartialChoice, delta: Delta) -> None:

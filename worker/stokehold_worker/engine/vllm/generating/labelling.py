@@ -20,6 +20,7 @@ from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.labels import LabelTree, Question
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.call import Call
+from stokehold_worker.engine.vllm.generating.answer import check_finish
 from stokehold_worker.engine.vllm.generating.chat import prepare_chat
 from stokehold_worker.engine.vllm.serving import Serving
 
@@ -200,8 +201,7 @@ class _LabelCall(Call):
             raise
         if self._cached_tokens is None:
             self._cached_tokens = output.num_cached_tokens or 0
-        if output.outputs[0].finish_reason in ("error", "abort"):
-            raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
+        check_finish(output.outputs[0])
         return output.outputs[0]
 
 
