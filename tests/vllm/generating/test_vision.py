@@ -37,7 +37,8 @@ def vision(warm, site, tmp_path_factory):
     }
     env = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "100"}
     folder = tiny_models.vision_model(tmp_path_factory.mktemp("vision"))
-    with warm("vision", model=str(folder), engine=engine, env=env, **site.allowances) as vision:
+    allowances = site.allowances | {"allow_extra": ["mm_processor_kwargs"]}
+    with warm("vision", model=str(folder), engine=engine, env=env, **allowances) as vision:
         yield vision
         assert vision.worker().restarts == 0
 
@@ -63,6 +64,30 @@ def test_an_image_changes_the_answer_and_reads_the_same_from_every_listed_place(
     assert sees(vision, image(f"{site.url}/red.png")) == red
     assert sees(vision, image((site.listed / "red.png").as_uri())) == red
     assert sees(vision, {"image_url": f"{site.url}/red.png"}) == red
+
+
+@pytest.mark.parametrize("options", [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 32}}])
+def test_an_image_in_one_tile_or_several_gets_the_answer_of_transformers(vision, site, options):
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor, file = AutoProcessor.from_pretrained(vision.source), site.listed / "red.png"
+    parts = [{"type": "image"}, {"type": "text", "text": "a"}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    inputs = processor(
+        text=prompt, images=[Image.open(file)], add_special_tokens=False, return_tensors="pt", **options
+    )
+    logits = AutoModelForImageTextToText.from_pretrained(vision.source)(**inputs).logits[0, -1]
+    ours = sees(vision, image(data_url(file)), extra={"mm_processor_kwargs": options})
+    assert ours == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"max_image_size": {"longest_edge": 16}}, {"do_normalize": False}])
+def test_tiles_that_the_model_cannot_read_fail_only_their_job(vision, site, options):
+    black = image(data_url(site.unlisted / "secret.png"))
+    with pytest.raises(InvalidRequest, match="tiles"):
+        sees(vision, black, extra={"mm_processor_kwargs": options})
+    assert vision.worker().restarts == 0
 
 
 def test_labels_see_an_image_which_a_cut_conversation_keeps(vision, site):

@@ -76,8 +76,11 @@ async def serve(model: ModelSettings, source: Source, pipeline: Pipeline) -> Asy
     if config.runner_type == "pooling":
         _fill_in_for_pooling(args, model, config)
     else:
+        extension = "stokehold_worker.engine.vllm.starting.older_runner.Extension"
+        if config.hf_config.model_type in ("idefics3", "smolvlm"):
+            from stokehold_worker.engine.vllm.starting.image_tiles import EXTENSION as extension
         if "worker_extension_cls" not in model.engine:
-            args.worker_extension_cls = "stokehold_worker.engine.vllm.starting.older_runner.Extension"
+            args.worker_extension_cls = extension
         if rules := whisper_rules.logits_processors(config):
             args.logits_processors = [*(args.logits_processors or ()), *rules]
         decode.fill_in(args, model, config)
