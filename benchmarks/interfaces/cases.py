@@ -227,23 +227,14 @@ def audio(folder: Path, running: ExitStack) -> Iterator[Case]:
 
 def images(folder: Path, running: ExitStack) -> Iterator[Case]:
     from PIL import Image
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    model, question = folder / "model", "What is this?"
-    # At its usual 17 tiles of 512 pixels, a small CPU takes a minute for an image. Smaller tiles leave it
-    # with random position embeddings, so its answers are noise, but the same on both sides.
-    config = AutoConfig.from_pretrained(VIEWER)
-    config.vision_config.image_size = 128
-    network = AutoModelForImageTextToText.from_pretrained(
-        VIEWER, config=config, dtype="float32", ignore_mismatched_sizes=True
-    )
-    processor = AutoProcessor.from_pretrained(VIEWER, image_seq_len=4)
-    processor.image_processor = AutoImageProcessor.from_pretrained(
-        VIEWER, size={"longest_edge": 256}, max_image_size={"longest_edge": 128}
-    )
-    for part in (network, processor):
-        part.save_pretrained(model)
-    client, _ = start(running, str(model), engine={"max_model_len": 256, "skip_mm_profiling": True})
+    question = "What colours are in this picture?"
+    one_tile = {"do_image_splitting": False}  # at its usual 17, a small CPU takes a minute for an image
+    network = AutoModelForImageTextToText.from_pretrained(VIEWER, dtype="float32")
+    processor = AutoProcessor.from_pretrained(VIEWER)
+    engine = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    client, _ = start(running, VIEWER, engine=engine | {"mm_processor_kwargs": one_tile})
 
     def pictures(count: int, seed: int) -> Iterator[bytes]:
         for colours in np.random.default_rng(seed).integers(0, 256, (count, 2, 2, 3), np.uint8):
@@ -251,19 +242,20 @@ def images(folder: Path, running: ExitStack) -> Iterator[Case]:
             yield file.getvalue()
 
     def run(files: Path) -> Any:
-        options = {"template": question, "temperature": 0, "max_tokens": 4, "overwrite": True}
+        options = {"template": question, "temperature": 0, "max_tokens": _ANSWER_TOKENS, "overwrite": True}
         client.run(files, folder / "out", model="m", images=True, **options)
-        return [text.strip() for text in answers_in(folder / "out", "text")]
+        answers, lengths = (answers_in(folder / "out", name) for name in ("text", "prompt_tokens"))
+        return [[answer.strip() for answer in answers], lengths]
 
     def plain(files: Path) -> Any:
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
         seen = [[Image.open(file)] for file in sorted(files.iterdir())]
         prompts = [processor.apply_chat_template(chat, add_generation_prompt=True)] * len(seen)
-        inputs = processor(text=prompts, images=seen, return_tensors="pt")
-        written = network.generate(**inputs, max_new_tokens=4, do_sample=False)[
-            :, inputs.input_ids.shape[1] :
-        ]
-        return [text.strip() for text in processor.batch_decode(written, skip_special_tokens=True)]
+        inputs = processor(text=prompts, images=seen, return_tensors="pt", **one_tile)
+        length = inputs.input_ids.shape[1]
+        written = network.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False)[:, length:]
+        answers = processor.batch_decode(written, skip_special_tokens=True)
+        return [[answer.strip() for answer in answers], [length] * len(seen)]
 
     yield Case("client.run, images", 4, _files(folder, pictures, ".png"), run, plain)
 
