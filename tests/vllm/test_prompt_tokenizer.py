@@ -61,8 +61,8 @@ async def tokenizing(llm, template=None):
 
     async with prompts.prompt_tokenizer(prompts.Tokens(llm), handlers) as tokenizer:
 
-        async def ours(inputs, reserved=0, **params):
-            encoded = await tokenizer.encode(inputs, GenerateParams(**params), reserved, priority=0)
+        async def ours(inputs, reserved=0, may_cut=False, **params):
+            encoded = await tokenizer.encode(inputs, GenerateParams(**params), reserved, 0, may_cut)
             return [ids.tolist() for ids in encoded.rows()]
 
         yield ours, stock
@@ -92,6 +92,16 @@ async def test_conversations_get_the_tokens_that_vllm_gives(llm, template):
 async def test_texts_that_begin_alike_get_the_tokens_of_the_whole(llm):
     async with tokenizing(llm) as (ours, _):
         assert await ours(texts(100)) == llm.renderer.tokenizer(texts(100)).input_ids
+
+
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("keep", [-1, 20])
+async def test_a_text_is_cut_as_on_the_ordinary_way(llm, keep, side):
+    text, params = "".join(texts(20)), {"truncate_prompt_tokens": keep, "truncation_side": side}
+    expected = prompts.Tokens(llm).fit(text, GenerateParams(**params), reserved=100)
+    async with tokenizing(llm) as (ours, _):
+        assert (await ours([text], 100, may_cut=True, **params), True) == ([expected.ids], expected.truncated)
+        assert await ours([text], 100, **params) == [[]]
 
 
 async def test_what_is_not_plain_or_does_not_fit_is_left_and_the_rest_keep_their_places(llm):

@@ -16,6 +16,7 @@ from stokehold_core.jobs.validation import describe, unknown
 from stokehold_worker.engine.interface import Context
 from stokehold_worker.engine.vllm import versions
 from stokehold_worker.engine.vllm.serving import Serving
+from stokehold_worker.engine.vllm.tokens import Fitted
 
 # No `extra` may set these, whatever the operator lists. They belong to the worker, carry the input
 # past its checks, have the engine connect elsewhere, or change the form of the answer.
@@ -78,13 +79,13 @@ class Call:
                 raise InvalidRequest(f"extra: {unknown('vLLM option', key, known)}")
         return extra
 
-    async def quick_ids(self, input: Any, params: GenerateParams, reserved: int) -> list[int]:
-        """Empty, unless the input is plain and fits."""
+    async def quick_ids(self, input: Any, params: GenerateParams, reserved: int) -> Fitted:
+        """No ids, unless the input is plain, and fits or is a text that may be cut."""
         if self.serving.prompts is None or params.return_prompt_text:
-            return []
-        encoded = await self.serving.prompts.encode([input], params, reserved, self.context.priority)
-        ids: list[int] = encoded.ids.tolist()
-        return ids
+            return Fitted([], False)
+        priority = self.context.priority
+        encoded = await self.serving.prompts.encode([input], params, reserved, priority, may_cut=True)
+        return Fitted(encoded.ids.tolist(), bool(encoded.truncated))
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         self.submitted = True

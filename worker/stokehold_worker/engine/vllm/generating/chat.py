@@ -75,7 +75,7 @@ async def _render(call: Call, params: GenerateParams, messages: Conversation) ->
     renderer = call.serving.handlers.openai_serving_chat.online_renderer
     # vLLM lets a reasoning parser adjust the request while it renders.
     is_parsed = renderer.parser and renderer.parser.reasoning_parser_cls
-    if not is_parsed and (ids := await call.quick_ids(messages, params, reserved=0)):
+    if not is_parsed and (ids := (await call.quick_ids(messages, params, reserved=0)).ids):
         return Chat(body, (messages, [tokens_input(ids, cache_salt=call.salt)]))
     table = f"[models.{call.serving.model.name}.engine]"
     try:

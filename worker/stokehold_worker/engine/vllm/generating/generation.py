@@ -94,7 +94,7 @@ class _GenerateCall(Call):
         handler = self.serving.handlers.openai_serving_completion
         # The engine always writes a token. With max_tokens 0, the answer leaves it out.
         asked = 1 if params.max_tokens == 0 else params.max_tokens
-        ids, truncated = await self.quick_ids(prompt, params, asked or 1), False
+        ids, truncated = await self.quick_ids(prompt, params, asked or 1)
         if not ids:
             fit = (tokens.fit, prompt, params, asked or 1)
             ids, truncated = await tokens.run(self.context.priority, len(prompt), *fit)

@@ -27,7 +27,7 @@ _SAMPLE_ROLES = [["user"], ["system", "user"], ["user", "assistant", "user"]]
 
 
 class PromptTokenizer:
-    """It takes plain inputs that fit. The others it leaves to `Tokens.fit` and `prepare_chat`."""
+    """It takes plain inputs that fit, and may cut a text. `Tokens.fit` and `prepare_chat` get the rest."""
 
     def __init__(self, tokens: Tokens, renderer: Any) -> None:
         """`renderer` is what vLLM's chat handler renders with."""
@@ -50,26 +50,26 @@ class PromptTokenizer:
         logger.info("chats are rendered %s", "in processes" if self._renders_chats else "by vLLM, on threads")
 
     async def encode(
-        self, inputs: list[Any], params: GenerateParams, reserved: int, priority: int
+        self, inputs: list[Any], params: GenerateParams, reserved: int, priority: int, may_cut: bool = False
     ) -> Encoded:
         """An input that it leaves gets no tokens. `reserved` is the room to leave for an answer."""
         room = self._tokens.room(reserved)
-        if params.truncate_prompt_tokens and params.truncate_prompt_tokens > 0:
-            room = min(room, params.truncate_prompt_tokens)
+        keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         template = self._chat_template(params) if any(isinstance(one, list) for one in inputs) else None
         is_plain = _is_plain_chat if template else _is_plain_text
-        taken = np.array([is_plain(one) for one in inputs]) & self._batches.is_quick
+        taken_at = np.flatnonzero([self._batches.is_quick and is_plain(one) for one in inputs])
         lengths = np.zeros(len(inputs), np.int32)
-        if not taken.any():
+        if not len(taken_at):
             return Encoded(np.zeros(0, np.int32), lengths, lengths)
         # A chat template writes its own special tokens.
         special = not template if params.add_special_tokens is None else params.add_special_tokens
-        options = Options(special_tokens=special, lower_case=self._tokens.lower_case, chat=template)
-        plain = Inputs([inputs[index] for index in np.flatnonzero(taken)])
+        cut_to = keep if may_cut and not template else None  # a conversation is cut by its turns
+        options = Options(cut_to, params.truncation_side, special, self._tokens.lower_case, chat=template)
+        plain = Inputs([inputs[index] for index in taken_at])
         encoded = await self._batches.encode_quickly(plain, options, priority)
-        fits = encoded.lengths <= room
-        lengths[taken] = encoded.lengths * fits
-        return Encoded(encoded.only(fits).ids, lengths, lengths)
+        fits = encoded.lengths <= min(room, keep or room)
+        lengths[taken_at] = encoded.lengths * fits
+        return Encoded(encoded.only(fits).ids, lengths, lengths, taken_at[encoded.truncated].tolist())
 
     async def close(self) -> None:
         await self._batches.close()
