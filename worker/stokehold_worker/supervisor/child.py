@@ -52,7 +52,7 @@ class Child:
         _in_thread(self._loop.run_forever)
         _in_thread(self._send_heartbeats)
         speedups.withheld = assignment.withheld
-        speedups.on_begin = lambda name: self._send_report(speedups=(*self._report.speedups, name))
+        speedups.on_begin = self._on_speedup
         try:
             for module in assignment.model.imports:
                 importlib.import_module(module)
@@ -93,6 +93,11 @@ class Child:
         with suppress(TimeoutError):
             self._on_loop(engine.close(), CLOSE_SECONDS)
         return 0
+
+    def _on_speedup(self, name: str) -> None:
+        """By now vLLM is imported, and this process is about to wait for the engine's."""
+        self._send_report(speedups=(*self._report.speedups, name))
+        _in_thread(importlib.import_module, "stokehold_worker.celery.app")
 
     def _listen(self, worker: "Worker", engine: Engine) -> None:
         for command in map(str.strip, self._lines):
