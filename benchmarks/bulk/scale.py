@@ -23,7 +23,7 @@ from benchmarks.bulk.update import write_input
 from benchmarks.bulk.watched_run import fake_encoder, watched_run
 from benchmarks.support.common import Report, running_fleet
 from stokehold.bulk.batch import IDENTITY
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sending.rows import Rows, Target
 from stokehold.bulk.sending.sorting import DiskSort
 from stokehold.bulk.sinks.output import Mode, Output
@@ -47,7 +47,7 @@ def documents(rows: int, *, equal: bool, edited: bool) -> Iterator[pa.Table]:
 def make_up_answers(output: Path, tables: Iterator[pa.Table]) -> None:
     """In place of the one row that a real run has written, and like it."""
     real = pq.read_table(output)
-    place = Place.at(output)
+    place = Location.at(output)
     sink = ParquetSink(place, place)
     sink.schema, sink.origin = real.schema, Output(place, Mode()).earlier()
     sink.clear()

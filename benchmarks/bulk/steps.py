@@ -16,9 +16,9 @@ from benchmarks.bulk import steps_job as job
 from benchmarks.bulk.watched_run import watched
 from benchmarks.support.common import Report, running_fleet
 from benchmarks.support.local_ray import ray_environment
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
+from stokehold.bulk.sinks.answers import saved_in
 from stokehold.bulk.sinks.checkpoint import Origin
-from stokehold.bulk.sinks.saved import SavedAnswers
 from stokehold_gateway.local import LocalGateway
 
 # Rows a second, as on an H200: answers of 100 tokens at 0.6B, labels at 4B, and texts of 100 tokens.
@@ -32,9 +32,10 @@ def on_disk(folder: Path) -> set[job.Call]:
     for part in folder.glob("out/*.parquet"):
         found |= {(step, id) for id in pq.read_table(part)["id"].to_pylist() for step in job.STEPS}
     for checkpoint in folder.glob("out.run/answers/*/checkpoint"):
-        saved = SavedAnswers(Place.at(checkpoint.parent), Origin.model_validate_json(checkpoint.read_bytes()))
+        origin = Origin.model_validate_json(checkpoint.read_bytes())
         for step in job.STEPS:
-            found |= {(step, row - 1) for table in saved.read(step) for row in table["row"].to_pylist()}
+            saved = saved_in(Location.at(checkpoint.parent), origin, step)
+            found |= {(step, row - 1) for table in saved for row in table["row"].to_pylist()}
     return found
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
-from stokehold.bulk.places import Place
-from stokehold.bulk.sinks.output import Output
+from stokehold.bulk.places import Location
+from stokehold.bulk.sinks.answers import StoredAnswers
 from tests.bulk.command import command
 from tests.bulk.files import TOO_LONG, column, jsonl, parquet, records, texts
 from tests.bulk.steps.test_typed_answers import FULL, LEAST, Ticket
@@ -142,13 +142,13 @@ def test_a_row_that_kills_engines_fails_alone_in_an_update(client, supervise, tm
 
 
 def test_an_update_says_why_no_row_moves_while_it_reads_the_output(update, tmp_path, monkeypatch):
-    seen, stored = [], Output.stored
+    seen, stored = [], StoredAnswers.read
 
-    def stored_late(*arguments):
+    def stored_late(*arguments, **options):
         eventually(lambda: "reading the answers of earlier runs" in (now.waiting for now in seen))
-        return stored(*arguments)
+        return stored(*arguments, **options)
 
-    monkeypatch.setattr(Output, "stored", stored_late)
+    monkeypatch.setattr(StoredAnswers, "read", stored_late)
     summary, sent = update(["a"] * 5000, tmp_path / "out", on_progress=seen.append)
     assert (summary.ok, summary.waiting, sent) == (5000, None, 1)
 
@@ -228,8 +228,8 @@ def test_an_update_can_end_at_any_change_to_a_file(fleet, update, tmp_path, monk
 
         return counted
 
-    monkeypatch.setattr(Place, "publish", fatal_in_turn(Place.publish))
-    monkeypatch.setattr(Place, "remove", fatal_in_turn(Place.remove))
+    monkeypatch.setattr(Location, "publish", fatal_in_turn(Location.publish))
+    monkeypatch.setattr(Location, "remove", fatal_in_turn(Location.remove))
     for steps in range(100):
         source = jsonl(tmp_path / "a.jsonl", *({"text": text} for text in old))
         fleet.client.run(source, output, **GREEDY, overwrite=True, limit=1)

@@ -112,7 +112,7 @@ class Run:
             answers.close()
             sink.notes += answers.notes()
         end = self._progress.final_summary()
-        sink.finish(end.rows, is_whole=end.complete, removed=end.removed, first_error=end.first_error)
+        sink.finish(end.rows, is_whole=end.complete, removed=end.removed)
 
     def _close(self) -> None:
         for answers in self.pipeline.asking.answers if self.pipeline else ():

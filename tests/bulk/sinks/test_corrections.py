@@ -4,7 +4,8 @@ import pyarrow as pa
 import pydantic
 import pytest
 
-from stokehold.bulk.migrations.corrections import corrections
+from stokehold.bulk.migrations.outputs import fault_of_every_row, faults_of_rows
+from stokehold.bulk.sinks.checkpoint import Origin
 
 CUT_LATER = '[{"finish_reason":"stop"},{"finish_reason":"length"}]'
 STORED = pa.table(
@@ -24,8 +25,11 @@ class Answer(pydantic.BaseModel):
 
 
 def wrong_rows(settings, answers_version=1, has_validators=False):
-    faults = corrections(answers_version, {"task": "generate"} | settings, has_validators=has_validators)
-    return sorted({row for rows in faults.values() for row in STORED.filter(rows)["row"].to_pylist()})
+    earlier = Origin(settings={"task": "generate"} | settings, answers_version=answers_version)
+    if fault_of_every_row(earlier, Origin(settings={}, has_validators=has_validators)):
+        return ALL
+    masks = [rows for _, rows in faults_of_rows(earlier, STORED)]
+    return sorted({row for rows in masks for row in STORED.filter(rows)["row"].to_pylist()})
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from stokehold import InvalidRequest
 from stokehold.bulk.batch import ERROR, IDENTITY
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.output import Contents, Mode, Output
 from stokehold.bulk.steps.keep import Keep, kept_types
@@ -44,7 +44,7 @@ def new_folder(tmp_path_factory):
 
 def keep(data, output, name="x"):
     """From a source through the one step to a sink."""
-    source, sink = open_source(data), Output(Place.at(output), Mode())
+    source, sink = open_source(data), Output(Location.at(output), Mode())
     types = kept_types([name], source.columns, source.schemas, source.preview, typed=sink.is_typed)
     step = Keep({name: pa.field(name, types[name])})
     with closing(sink):

@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stokehold import InvalidRequest
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks import lock
 from tests.support import PATIENCE, eventually
 
 
 @pytest.fixture
 def state(s3):
-    return Place.at(f"{s3}/out.run")
+    return Location.at(f"{s3}/out.run")
 
 
-@pytest.mark.parametrize("left_behind", [None, "lock", "lock-7"])
+@pytest.mark.parametrize("left_behind", [None, "lock", "lock-000000007"])
 def test_of_runners_that_all_find_it_free_one_gets_the_lease(state, monkeypatch, left_behind):
     if left_behind:
         state.fs.pipe_file((state / left_behind).path, b"dead 1000")
@@ -51,11 +51,11 @@ def test_a_second_runner_is_refused_and_the_first_goes_on(fleet, s3):
 
 def test_a_lease_is_renewed_while_its_holder_is_busy_and_lost_to_a_successor(state, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.6)
-    holder, file = lock.lock(state, state), state / "lock-1"
+    holder, file = lock.lock(state, state), state / "lock-000000001"
     first = file.read()
     eventually(lambda: file.read() != first)
-    state.fs.pipe_file((state / "lock-2").path, b"successor 1e12")
+    state.fs.pipe_file((state / "lock-000000002").path, b"successor 1e12")
     with pytest.raises(InvalidRequest, match="another run is writing"):
         eventually(holder.check)
     holder.release()
-    assert (state / "lock-2").read() == b"successor 1e12"
+    assert (state / "lock-000000002").read() == b"successor 1e12"

@@ -148,7 +148,14 @@ def test_the_lock_of_a_dead_runner_on_an_object_store_lapses(tmp_path):
     assert run(f"memory:/{tmp_path}/out", ["a"]).tally.ok == 1
 
 
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_new_adapters_stop_only_a_run_that_uses_one(tmp_path, is_adapted):
+    with opened(tmp_path / "out", table_of(["a"])) as output:
+        output.check_revision("m", "a+b", is_adapted=is_adapted)
+    assert bool(output.earlier().changed_revision("m", "a+c")) == is_adapted
+
+
 @pytest.mark.parametrize(("settings", "differ"), [({}, False), ({"params.lora": "style"}, True)])
-def test_new_adapters_stop_only_a_run_that_uses_one(settings, differ):
-    before, after = (Origin(settings=settings, revisions={"m": name}) for name in ("a", "a+b"))
-    assert bool(before.difference(after)) == differ
+def test_an_earlier_release_used_an_adapter_if_its_parameters_name_one(settings, differ):
+    stored = {"version": 1, "settings": {"task": "embed"} | settings, "revisions": {"m": "a+b"}}
+    assert bool(Origin.parse(exact_json(stored), None).changed_revision("m", "a+c")) == differ

@@ -10,7 +10,7 @@ import pytest
 
 from stokehold import InvalidRequest, JobFailed
 from stokehold.bulk.batch import IDENTITY
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.output import Contents, Mode, Output
 from tests.bulk.files import column, records
@@ -29,7 +29,7 @@ def contents(revision="one", **of_step_a):
 
 @contextmanager
 def opened(place, new=None, **mode):
-    with closing(Output(Place.at(place), Mode(**mode))) as output:
+    with closing(Output(Location.at(place), Mode(**mode))) as output:
         output.open(new or contents())
         yield output
 
@@ -54,13 +54,18 @@ def finished(place, *tables, new=None, **mode):
     with opened(place, new, **mode) as output:
         for table in tables:
             output.write(table)
-        output.finish(output.tally.rows, is_whole=True, first_error="why")
+        output.finish(output.tally.rows, is_whole=True)
     return output
 
 
 def stored(output):
-    found = [row for table in output.stored("a", ANSWERS) for row in table.to_pylist()]
-    return sorted((row["row"], row["is_saved"]) for row in found if row["stands"])
+    """The rows whose answers stand, each with whether it is a saved one."""
+    tables = [
+        (kind, table)
+        for kind, table in output.answers.read("a", ANSWERS, only_new=False)
+        if kind != "outdated"
+    ]
+    return sorted((row, kind == "saved") for kind, table in tables for row in table["row"].to_pylist())
 
 
 @pytest.fixture(params=["{}/out", "{}/out.jsonl", "memory:/{}/out", "memory:/{}/out.jsonl"])
@@ -84,13 +89,13 @@ def test_a_row_is_missing_until_each_of_its_samples_is_written(output):
 
 def test_a_resumed_run_gets_the_saved_answers_of_the_rows_that_it_lacks(place):
     with opened(place) as first:
-        first.save("a", answers(1, 2, 3))
-        first.save("a", answers(4, a_error="failed"))
+        first.answers.save("a", answers(1, 2, 3))
+        first.answers.save("a", answers(4, a_error="failed"))
         first.write(rows((1, 0), (1, 1), (2, 0)))
     with opened(place) as second:
         assert stored(second) == [(2, True), (3, True)]
     with opened(place, update=True) as update:  # which must not count row 2's answer twice
-        assert stored(update) == [(1, False), (1, False), (2, False), (3, True)]
+        assert stored(update) == [(1, False), (2, False), (3, True)]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +111,8 @@ def test_a_resumed_run_gets_the_saved_answers_of_the_rows_that_it_lacks(place):
 )
 def test_saved_answers_stand_while_the_same_prompt_would_get_them(tmp_path, change, standing):
     with opened(tmp_path / "out") as first:
-        first.save("a", answers(1))
-        first.save("a", answers(2, a_finish_reason="length"))
+        first.answers.save("a", answers(1))
+        first.answers.save("a", answers(2, a_finish_reason="length"))
     with opened(tmp_path / "out", contents(**change)) as second:
         assert stored(second) == [(row, True) for row in standing]
 
@@ -115,8 +120,8 @@ def test_saved_answers_stand_while_the_same_prompt_would_get_them(tmp_path, chan
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-99] + bytes(99)])
 def test_a_damaged_end_of_the_saved_answers_costs_only_itself(tmp_path, damage):
     with opened(tmp_path / "out") as first:
-        first.save("a", answers(1))
-        first.save("a", answers(2))
+        first.answers.save("a", answers(1))
+        first.answers.save("a", answers(2))
         [log] = tmp_path.rglob("log")
         saved_at_once = log.read_bytes()
     log.write_bytes(damage(saved_at_once))
@@ -127,7 +132,7 @@ def test_a_damaged_end_of_the_saved_answers_costs_only_itself(tmp_path, damage):
 def test_saved_answers_go_once_the_output_is_whole_or_overwritten(tmp_path):
     for ending in ({}, {"overwrite": True}):
         with opened(tmp_path / "out") as first:
-            first.save("a", answers(9))
+            first.answers.save("a", answers(9))
         with opened(tmp_path / "out", **ending) as second:
             assert stored(second) == ([] if ending else [(9, True)])
             second.finish(0, is_whole=True)
@@ -137,12 +142,14 @@ def test_saved_answers_go_once_the_output_is_whole_or_overwritten(tmp_path):
 def test_an_update_changes_nothing_until_it_ends_and_keeps_its_answers(place):
     finished(place, rows(*whole(2)))
     with opened(place, update=True) as stopped:
-        stopped.save("a", answers(3))
+        stopped.answers.save("a", answers(3))
         stopped.write(rows(*whole(3)))
     assert finished(place).resumed == 4
     with opened(place, update=True) as update:
-        update.save("a", answers(4, a_error="failed"))
-        assert [row for row, is_saved in stored(update) if is_saved] == [3, 4]
+        assert [row for row, is_saved in stored(update) if is_saved] == [3]
+        update.answers.save("a", answers(4, a_error="failed"))
+        [(_, new)] = update.answers.read("a", ANSWERS, only_new=True)
+        assert new["row"].to_pylist() == [4]
         update.write(rows(*whole(3)))
         update.finish(6, is_whole=True)
     assert finished(place).resumed == 6
@@ -162,7 +169,7 @@ def test_a_retry_of_named_steps_keeps_a_failed_rows_other_answers(tmp_path):
 def test_an_update_that_would_put_errors_in_the_place_of_most_answers_is_refused(output):
     finished(output, rows(*whole(3)))
     worse = [rows(*whole(1)), rows(*whole(3)[2:], error="no")]
-    with pytest.raises(JobFailed, match="2 answers of 6, and 4 errors, such as: why"):
+    with pytest.raises(JobFailed, match="2 answers of 6, and 4 errors, such as: no"):
         finished(output, *worse, update=True)
     assert not any(column(output, "error"))
     assert finished(output, *worse, update=True, accepts_errors=True).tally.failed == 4
@@ -186,11 +193,9 @@ def test_a_moved_output_of_named_steps_is_matched_with_the_input(tmp_path):
 
     finished(tmp_path / "old", rows(*whole(1)), new=read_by_this_release())
     moved = (tmp_path / "old").rename(tmp_path / "out")
-    with pytest.raises(InvalidRequest, match="must be matched with the whole input; add --update"):
-        finished(moved, new=read_by_this_release(), is_limited=True)
     with opened(moved, read_by_this_release()) as output:
-        assert list(output.missing(answers(1))) == [True] and stored(output) == [(1, False)] * 2
-        with pytest.raises(InvalidRequest, match="the input has changed; add --update"):
+        assert list(output.missing(answers(1))) == [True] and stored(output) == [(1, False)]
+        with pytest.raises(InvalidRequest, match=r"the input has changed, or a limit .*; add --update"):
             output.finish(0, is_whole=True, removed=1)
 
 

@@ -9,7 +9,7 @@ import polars
 import pytest
 
 from stokehold import InvalidRequest, JobFailed
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from tests.bulk.files import TOO_LONG, column, jsonl, records, texts
 
 GREEDY = {"model": "m", "task": "generate", "temperature": 0}
@@ -110,7 +110,7 @@ def test_a_folder_that_was_moved_alone_says_what_it_was_made_from(run, tmp_path)
 
 def test_a_whole_bucket_as_the_output_holds_only_the_table(run, s3):
     assert [run(texts(3), s3, limit=limit).resumed for limit in (2, None)] == [0, 2]
-    names = {path.rpartition(".")[2].rpartition("/")[2] for path in Place.at(s3).fs.find(s3)}
+    names = {path.rpartition(".")[2].rpartition("/")[2] for path in Location.at(s3).fs.find(s3)}
     assert names == {"parquet", "_SUCCESS"}
 
 

@@ -4,28 +4,14 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from more_itertools import chunked
 
 from stokehold.bulk import row_file
-from stokehold.bulk.steps.reuse import OLD, OUTDATED, SAVED, TO_RUN, HashSet, Index
+from stokehold.bulk.steps.reuse import TO_RUN, HashSet, Index
 
-KEYS = st.sampled_from([0, 4, 2**63, 2**64 - 4])
-
-
-def plainly_matched(wanted, stored):
-    seen = Counter()
-    for key, may_share in wanted:
-        own = sorted(
-            (kind, at) for at, (other, kind) in enumerate(stored) if other == key and kind != OUTDATED
-        )
-        if seen[key] < len(own):
-            yield own[seen[key]][1]
-        else:
-            yield own[0][1] if own and may_share else TO_RUN
-        seen[key] += 1
+KEYS = st.sampled_from([0, 2, 256, 2**63, 2**64 - 2])
 
 
 def keys(numbers):
@@ -33,26 +19,24 @@ def keys(numbers):
 
 
 @given(
-    wanted=st.lists(st.tuples(KEYS, st.booleans()), max_size=20),
-    stored=st.lists(st.tuples(KEYS, st.sampled_from([OLD, SAVED, OUTDATED])), max_size=20),
+    wanted=st.lists(KEYS, max_size=20),
+    stored=st.lists(st.tuples(KEYS, st.integers(0, 300)), max_size=20),
     batch_rows=st.integers(1, 7),
+    is_ordered=st.booleans(),
 )
-def test_rows_are_matched_alike_wherever_the_batches_end(wanted, stored, batch_rows):
-    batches = chunked(enumerate(stored), batch_rows)
-    index = Index((keys(sum(row) for _, row in some), keys(at for at, _ in some)) for some in batches)
-    found = []
-    for some in chunked(wanted, batch_rows):
-        found += index.find(keys(key for key, _ in some), np.array([shares for _, shares in some])).tolist()
-    assert found == list(plainly_matched(wanted, stored))
-    old = Counter(key for key, kind in stored if kind != SAVED)
-    assert index.unclaimed == (old - Counter(key for key, _ in wanted)).total()
-
-
-@pytest.mark.parametrize("at_once", [1, 3, 100])
-def test_an_answer_that_is_repeated_in_one_place_counts_once(monkeypatch, at_once):
-    monkeypatch.setattr("stokehold.bulk.steps.reuse._ENTRIES_AT_ONCE", at_once)
-    index = Index([(keys([4, 4, 4, 4]), keys([1, 1, 2, 2]))])
-    assert index.find(keys([4, 4, 4]), np.zeros(3, bool)).tolist() == [0, 2, TO_RUN]
+def test_the_nth_equal_row_takes_the_nth_answer_wherever_the_batches_end(
+    wanted, stored, batch_rows, is_ordered
+):
+    index = Index(is_ordered=is_ordered)
+    for some in chunked(stored, batch_rows):
+        index.add(keys(key for key, _ in some), keys(place for _, place in some), index.left)
+    index.sort()
+    in_order = sorted(range(len(stored)), key=lambda at: is_ordered and stored[at][1])
+    own = {key: [at for at in in_order if stored[at][0] == key] + [TO_RUN] * 20 for key in wanted}
+    found = [at for some in chunked(wanted, batch_rows) for at in index.take(keys(some))]
+    assert found == [own[key][wanted[:nth].count(key)] for nth, key in enumerate(wanted)]
+    assert index.first(keys(wanted)).tolist() == [own[key][0] for key in wanted]
+    assert index.left == (Counter(key for key, _ in stored) - Counter(wanted)).total()
 
 
 @given(st.lists(st.lists(st.integers(0, 30), max_size=9), max_size=12))

@@ -1,5 +1,6 @@
 """Several steps for each row, through a fleet. The fake engine answers with its prompt."""
 
+import itertools
 import json
 import signal
 
@@ -101,6 +102,29 @@ def test_a_retry_runs_only_the_step_that_failed(fleet, sent, tmp_path):
     steps["two"] |= {"truncate_prompt_tokens": -1, "max_tokens": None}
     summary = fleet.client.run(rows, tmp_path / "out", steps=steps, retry_failed=True)
     assert (summary.ok, summary.truncated, inputs(sent())) == (1, 1, [f" x {TOO_LONG}"])
+
+
+def test_a_retry_with_a_limit_keeps_the_other_steps_answers_too(fleet, sent, tmp_path):
+    rows, output = [{"a": "x", "b": TOO_LONG}, {"a": "y", "b": "z"}], tmp_path / "out"
+    steps = {"one": generate("{a}"), "two": generate("{one} {b}")}
+    fleet.client.run(rows, output, steps=steps, limit=1)
+    sent()
+    steps["two"] |= {"truncate_prompt_tokens": -1}
+    summary = fleet.client.run(rows, output, steps=steps, limit=1, retry_failed=True)
+    assert (summary.ok, summary.complete, inputs(sent())) == (1, False, [f" x {TOO_LONG}"])
+    assert fleet.client.run(rows, output, steps=steps).ok == 2
+    with pytest.raises(InvalidRequest, match="a limit has left out 1 of its rows"):
+        fleet.client.run(rows, output, steps=steps, limit=1, retry_failed=True)
+    assert len(records(output)) == 2
+
+
+def test_an_update_keeps_equal_rows_answers_in_order_though_a_later_step_repeats_them(fleet, tmp_path):
+    numbers = itertools.count()
+    draw = Step(lambda table: [next(numbers) for _ in table["text"]], version=1, adds={"draw": "int64"})
+    steps = {"draw": draw, "say": generate("{draw}", samples=2)}
+    fleet.client.run(["a", "a"], tmp_path / "out", steps=steps)
+    fleet.client.run(["b", "a", "a", "a"], tmp_path / "out", steps=steps, update=True)
+    assert column(tmp_path / "out", "draw") == [2, 2, 0, 0, 1, 1, 3, 3]
 
 
 def test_steps_that_ask_one_model_about_a_row_share_its_task(fleet, sent, tmp_path):

@@ -43,7 +43,6 @@ def sink_for(output: Any, options: RunOptions) -> Sink:
         update=options.update,
         retry_failed=options.retry_failed,
         accepts_errors=not options.stop_after_failures,
-        is_limited=options.limit is not None,
     )
     return Output(Place.at(output), mode)
 
@@ -74,8 +73,7 @@ class Pipeline:
         self.steps += [Unfinished(sink.missing, options.copies), self.keep, *asking.steps]
 
         schema = pa.schema([*IDENTITY, *self.keep.adds, *asking.fields])
-        has_validators = any(isinstance(step.json_schema, type) for step in options.model_steps.values())
-        self.contents = Contents(schema, self._origin(), self._adopt, self._reread, has_validators)
+        self.contents = Contents(schema, self._origin(), self._adopt, self._reread)
 
     def batches(self) -> Iterator[Batch]:
         """The rows for the sink, once it is open. They come while the senders serve."""
@@ -137,6 +135,7 @@ class Pipeline:
             revisions={s.model.name: s.revision for s in self.served.values() if s.model and s.revision},
             reader_version=READER_VERSION,
             read_by=input.source.read_by,
+            has_validators=any(isinstance(step.json_schema, type) for step in options.model_steps.values()),
         )
         if earlier and earlier.reader_version < READER_VERSION:
             prompts = input.prompts(input.first_step)

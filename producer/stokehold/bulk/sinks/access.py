@@ -6,12 +6,12 @@ import shutil
 import stat
 from contextlib import suppress
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 
 _ALL_READ = 0o444
 
 
-def copy_access(model: Place, target: Place) -> bool:
+def copy_access(model: Location, target: Location) -> bool:
     """False if the system allowed only a part of it, or there is no such model."""
     if not target.is_local:
         return False
@@ -26,7 +26,7 @@ def copy_access(model: Place, target: Place) -> bool:
     return True
 
 
-def guard_state(state: Place, output: Place) -> None:
+def guard_state(state: Location, output: Location) -> None:
     """A run's own folder holds copies of rows, so it is open only to those who may read the output."""
     if not (output.is_local and output.exists()):
         return
@@ -36,11 +36,11 @@ def guard_state(state: Place, output: Place) -> None:
         os.chmod(state.path, mode | (mode & _ALL_READ) >> 2 | stat.S_IRWXU | inherited)
 
 
-def put_in_place(draft: Place, file: Place) -> None:
+def put_in_place(draft: Location, file: Location) -> None:
     """By a rename where that loses nothing. Otherwise the draft is copied in, and only then removed."""
     if not file.is_local:
         return draft.publish(file)
-    file = Place(file.fs, os.path.realpath(file.path))
+    file = Location(file.fs, os.path.realpath(file.path))
     if not file.exists() or (os.stat(file.path).st_nlink == 1 and copy_access(file, draft)):
         try:
             return draft.publish(file)
@@ -53,7 +53,7 @@ def put_in_place(draft: Place, file: Place) -> None:
     return draft.remove()
 
 
-def empty(file: Place) -> None:
+def empty(file: Location) -> None:
     if file.is_local and file.exists():
         os.truncate(file.path, 0)
     else:

@@ -1,108 +1,127 @@
 """The answers that a run need not ask for again: those that runners saved, and in an update, the output's."""
 
+import struct
 import time
-from collections.abc import Iterator
-from functools import reduce
-from operator import or_
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from stokehold.bulk.batch import ROW_HASH, column_of, hash_column
+from stokehold.bulk.batch import column_of, hash_column
+from stokehold.bulk.cells import batched
 from stokehold.bulk.column_types import conformed
-from stokehold.bulk.migrations.corrections import EVERY_ROW, JUDGED_BY, files_read_alike, needs_no_entities
+from stokehold.bulk.migrations import outputs as released
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.checkpoint import Origin
-from stokehold.bulk.sinks.formats import Sink
-from stokehold.bulk.sinks.resume import Contents, Mode
-from stokehold.bulk.sinks.saved import SavedAnswers
+from stokehold.bulk.sinks.log import Log
 from stokehold.bulk.sinks.state import State
-from stokehold.bulk.sinks.tally import Tally
+from stokehold.bulk.sinks.tally import ByRow, Tally
+
+# Before each saved table: its step's number, its length and its checksum. A crash may damage a log's end.
+_HEADER = struct.Struct("<QQQ")
 
 
 class StoredAnswers:
-    """`sink` is the output as the run found it, and `before` counts its rows."""
+    """Each runner saves its own as they come: in a new folder, with its checkpoint and a log of Arrow tables.
+
+    `before` counts the output's rows as the run found them.
+    """
 
     def __init__(
-        self, state: State, sink: Sink, before: Tally, contents: Contents, mode: Mode, is_update: bool
+        self,
+        state: State,
+        before: Tally,
+        origin: Origin,
+        writing: Callable[[], AbstractContextManager[None]],
+        *,
+        is_update: bool,
+        is_retry: bool,
     ) -> None:
-        self._state, self._sink, self.before, self._is_update = state, sink, before, is_update
-        self._contents, self._origin, self._is_retry = contents, contents.origin, mode.retry_failed
+        self._state, self._sink, self._before, self._origin = state, state.sink, before, origin
+        self._writing, self.is_update, self._is_retry = writing, is_update, is_retry
         self.reasons: dict[str, str] = {}  # by step, why none of the output's answers stand
+        tasks = {step: origin.settings_of(step).get("task") for step in origin.step_names}
+        self.pooling_steps = {step for step, task in tasks.items() if task in ("embed", "pool")}
+        self._columns = (is_update and self._sink.stored_schema()) or pa.schema([])  # of the output
+        self.unhashed_files = released.unhashed_files(self._sink.origin, origin, self._columns)
         parents = [state.answers_of_runs, state.answers_of_updates] if is_update else [state.answers_of_runs]
         folders = (folder for parent in parents for folder in (parent, *parent.children()))
-        self._earlier = [SavedAnswers(each, origin) for each in folders if (origin := state.origin_in(each))]
-        for origin in [sink.origin, *(saved.origin for saved in self._earlier)]:
-            self._take_revisions(origin)
-        self.new = SavedAnswers(parents[-1] / str(time.time_ns()), self._origin)
-        self.new.begin()
+        self._earlier = [(folder, earlier) for folder in folders if (earlier := state.origin_in(folder))]
+        for earlier in [self._sink.origin, *(earlier for _, earlier in self._earlier)]:
+            self._take_revisions(earlier)
+        self.folder = parents[-1] / str(time.time_ns())
+        self.folder.make_folder()
+        self.log = Log(self.folder / "log", self.folder)
 
-    def read(self, step: str, schema: pa.Schema) -> Iterator[pa.Table]:
-        """These columns, and then whether each answer `stands`, and whether it `is_saved`."""
-        if self._is_update and self.before.rows:
+    def save(self, step: str, table: pa.Table) -> None:
+        with pa.ipc.new_stream(data := pa.BufferOutputStream(), table.schema) as stream:
+            stream.write_table(table)
+        content, number = data.getvalue(), self._origin.step_names.index(step)
+        with self._writing():
+            self.log.add(_HEADER.pack(number, len(content), xxh3_64_intdigest(content)) + content)
+            if self.log.is_full:
+                self.log.commit()
+
+    def read(self, step: str, schema: pa.Schema, *, only_new: bool) -> Iterator[tuple[str, pa.Table]]:
+        """The output's answers, each once, which are "old" or "outdated". Then those that are "saved"."""
+        if only_new:
+            with self._writing():
+                self.log.commit()
+            yield from (("saved", table) for table in saved_in(self.folder, self._origin, step))
+            return
+        if self.is_update and self._before.rows:
             yield from self._in_output(step, schema)
-        for saved in [*self._earlier, self.new]:
-            if self._why_none_stand(saved.origin, step):
+        for folder, earlier in self._earlier:
+            if self._why_none_stand(earlier, step):
                 continue
-            outdated, _ = self._outdated(saved.origin, step, with_failed=saved is not self.new)
-            for table in self._unwritten(saved, step):
-                if set(schema.names) - set(self._origin.samples) <= set(table.column_names):
-                    yield _marked(table, schema, outdated, is_saved=True)
+            may_be_written = self._state.answers_of_runs.holds(folder)
+            for table in saved_in(folder, earlier, step):
+                if may_be_written and earlier.samples == self._sink.origin.samples:
+                    held = self._before.rows_held.get(table)
+                    table = table.filter(~(held.any(axis=1) if self.is_update else held.all(axis=1)))
+                if set(schema.names) <= {*table.column_names, *self._origin.samples}:
+                    table = table.filter(~self._is_outdated(earlier, step, table, if_failed=True))
+                    yield "saved", conformed(table, schema)
 
-    def unhashed_files(self) -> list[str]:
-        """The files whose rows in the output have no hashes, but are known to be unchanged."""
-        stored = None if self._sink.origin.steps or not self._is_update else self._sink.stored_schema()
-        if stored is None or ROW_HASH.name in stored.names or self._origin.misreading:
-            return []
-        return files_read_alike(self._sink.origin.model_dump(), self._origin.model_dump())
-
-    def _in_output(self, step: str, schema: pa.Schema) -> Iterator[pa.Table]:
-        outdated, reads = self._outdated(self._sink.origin, step, with_failed=self._is_retry)
-        columns = [*schema, *(f for f in self._contents.schema if f.name in reads - set(schema.names))]
-        if reason := self._why_none_stand(self._sink.origin, step) or self._lacking_column(step, schema):
-            self.reasons[step], outdated = reason, [EVERY_ROW]
-            columns = [*self.before.earlier_rows.key, ROW_HASH.with_name(hash_column(step))]
-        for table in self._sink.read(pa.schema(columns)):
-            yield _marked(table, schema, outdated, is_saved=False)
-
-    def _unwritten(self, saved: SavedAnswers, step: str) -> Iterator[pa.Table]:
-        """A run's answers, unlike an update's, may be in the output too, and must not count twice."""
-        is_of_a_run = self._state.answers_of_runs.holds(saved.folder)
-        for table in saved.read(step):
-            if is_of_a_run and saved.origin.samples == self._sink.origin.samples:
-                held = self.before.earlier_rows.get(table)
-                table = table.filter(~(held.any(axis=1) if self._is_update else held.all(axis=1)))
-            yield table
+    def _in_output(self, step: str, schema: pa.Schema) -> Iterator[tuple[str, pa.Table]]:
+        earlier = self._sink.origin
+        # An answer is repeated for each sample that a later step took.
+        seen = ByRow(np.bool_, {name: n for name, n in earlier.samples.items() if name in schema.names})
+        if reason := self._why_none_stand(earlier, step) or self._lacking_column(step, schema):
+            self.reasons[step] = reason
+            for table in self._sink.read(seen.key.append(schema.field(hash_column(step)))):
+                yield "outdated", conformed(table.filter(seen.add(table, True)), schema)
+            return
+        for table in self._sink.read(schema):
+            is_first = seen.add(table, True)
+            is_outdated = self._is_outdated(earlier, step, table, if_failed=self._is_retry)
+            yield "old", table if (stands := is_first & ~is_outdated).all() else table.filter(stands)
+            yield "outdated", table.filter(is_first & is_outdated)
 
     def _why_none_stand(self, earlier: Origin, step: str) -> str | None:
-        if step not in earlier.step_names:
-            return "the output had other steps"
-        for fault, rows in self._contents.corrections_since(earlier).items():
-            if rows is EVERY_ROW:
-                return fault
         return earlier.answers_difference(self._origin, step, is_retry=self._is_retry)
 
-    def _outdated(
-        self, earlier: Origin, step: str, *, with_failed: bool
-    ) -> tuple[list[pc.Expression], set[str]]:
-        """The conditions under which an answer does not stand, and the columns that they read."""
-        conditions = list(self._contents.corrections_since(earlier).values())
-        reads = set(JUDGED_BY if conditions else ())
-        if with_failed:
-            reads.add(error := column_of(step, "error"))
-            conditions.append(pc.field(error).is_valid())
+    def _is_outdated(
+        self, earlier: Origin, step: str, table: pa.Table, *, if_failed: bool
+    ) -> NDArray[np.bool_]:
+        masks = [rows for _, rows in released.faults_of_rows(earlier, table)]
+        if if_failed:
+            masks.append(table[column_of(step, "error")].is_valid())
         if earlier.has_lower_limit(self._origin, step):
-            reads.add(reason := column_of(step, "finish_reason"))
-            conditions.append(pc.field(reason) == "length")
-        return conditions, reads
+            masks.append(pc.equal(table[column_of(step, "finish_reason")], "length"))
+        return np.any([np.zeros(len(table), bool), *(mask.fill_null(False) for mask in masks)], axis=0)
 
     def _lacking_column(self, step: str, schema: pa.Schema) -> str | None:
-        stored, was = self._sink.stored_schema() or schema, self._sink.origin.settings
-        held = {*stored.names, *self._origin.samples, hash_column(step)}
-        if was["task"] == "pool":  # a stored `label` or `score` may have been a kept column
-            held -= set(was["keep"]) - set(self._origin.settings["keep"])
-            if "entities" not in held and needs_no_entities(stored, self._sink.read):
-                held.add("entities")
-        lacking = [name for name in schema.names if name not in held]
+        earlier, held = self._sink.origin, set(self._columns.names)
+        if earlier.settings["task"] == "pool":
+            held = released.answer_columns(earlier, self._origin, self._columns, self._sink.read)
+        lacking = [
+            name for name in schema.names if name not in {*held, *self._origin.samples, hash_column(step)}
+        ]
         return f"the output has no answers in a column {lacking[0]}" if lacking else None
 
     def _take_revisions(self, earlier: Origin) -> None:
@@ -111,16 +130,23 @@ class StoredAnswers:
             model = self._origin.settings_of(step).get("model")
             if model in earlier.revisions and not self._why_none_stand(earlier, step):
                 self._origin.revisions.setdefault(model, earlier.revisions[model])
-                if model in earlier.adapted and model not in self._origin.adapted:
-                    self._origin.adapted.append(model)
+                self._origin.is_adapted |= earlier.is_adapted
 
 
-def _marked(table: pa.Table, schema: pa.Schema, outdated: list[pc.Expression], *, is_saved: bool) -> pa.Table:
-    stands = pa.repeat(True, len(table))
-    if outdated:
-        from pyarrow.dataset import dataset  # which is slow to import
+def saved_in(folder: Location, origin: Origin, step: str) -> Iterator[pa.Table]:
+    yield from released.saved_answers(folder)
+    logged = _logged(Log(folder / "log", folder), origin.step_names.index(step))
+    for tables in batched(logged, pa.Table.get_total_buffer_size, enough_items=256):
+        yield pa.concat_tables(tables).combine_chunks()
 
-        is_outdated = pc.coalesce(reduce(or_, outdated), pc.scalar(False))
-        stands = dataset(table).to_table({"stands": ~is_outdated}, use_threads=False)["stands"]
-    table = conformed(table, schema).append_column("stands", stands)
-    return table.append_column("is_saved", pa.repeat(is_saved, len(table)))
+
+def _logged(log: Log, step_number: int) -> Iterator[pa.Table]:
+    for piece in log.pieces():
+        size = piece.fs.size(piece.path)
+        with piece.open() as file:
+            while len(header := file.read(_HEADER.size)) == _HEADER.size:
+                number, length, checksum = _HEADER.unpack(header)
+                if number != step_number:
+                    file.seek(min(length, size), 1)
+                elif xxh3_64_intdigest(content := file.read(min(length, size))) == checksum:
+                    yield pa.ipc.open_stream(content).read_all()

@@ -5,11 +5,10 @@ import secrets
 from typing import Any, Self
 
 import orjson
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
-from stokehold.bulk.migrations.corrections import ANSWERS_VERSION
-from stokehold.bulk.migrations.outputs import upgraded
-from stokehold.bulk.places import Place
+from stokehold.bulk.migrations.outputs import ANSWERS_VERSION, fault_of_every_row, upgraded
+from stokehold.bulk.places import Location
 from stokehold_core.jobs.errors import InvalidRequest
 
 OUTPUT_VERSION = 1  # of checkpoints and outputs
@@ -26,9 +25,9 @@ class OtherRevision(InvalidRequest):
     known: str  # the revision that the output holds
 
 
-def refusal(output: Place, reason: str, *, can_update: bool = False) -> InvalidRequest:
+def refusal(output: Location, reason: str, *, can_update: bool = False) -> str:
     advice = f"{'add --update, ' if can_update else ''}write to another output, or overwrite this one"
-    return InvalidRequest(f"cannot go on with {output}: {reason}; {advice}")
+    return f"cannot go on with {output}: {reason}; {advice}"
 
 
 class Origin(BaseModel):
@@ -43,35 +42,28 @@ class Origin(BaseModel):
     files: dict[str, str] = {}  # fingerprints, which the parts' footers leave out
     chunks: list[int] = []  # a checksum of each batch, for data that has no files
     revisions: dict[str, str] = {}  # by model
-    adapted: list[str] = []  # the models whose adapters some row has used
+    is_adapted: bool = False  # some row has used an adapter
     reader_version: int = 1  # of the rules that turned the files into rows; release 0.1 stored none
     read_by: dict[str, str] = {}  # the versions of Stokehold and its readers
     misreading: str | None = Field(None, exclude=True)  # where the earlier run's rules gave other rows
-
-    _upgraded = model_validator(mode="before")(upgraded)
+    has_validators: bool = Field(False, exclude=True)  # its schema for answers is a pydantic model
 
     @classmethod
-    def parse(cls, stored: bytes | None, output: Place) -> Self | None:
+    def parse(cls, stored: bytes | None, output: Location) -> Self | None:
         if stored is None:
             return None
         try:
             given = orjson.loads(stored)
-            if (version := given["version"]) == OUTPUT_VERSION:
-                return cls.model_validate(given)
+            if given["version"] == OUTPUT_VERSION:
+                return cls.model_validate(upgraded(given))
+            reason = f"it has format version {given['version']}, and this release writes {OUTPUT_VERSION}"
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise refusal(output, "its checkpoint is damaged") from None
-        raise refusal(output, f"it has format version {version}, and this release writes {OUTPUT_VERSION}")
+            reason = "its checkpoint is damaged"
+        raise InvalidRequest(refusal(output, reason))
 
-    def save(self, folder: Place) -> None:
+    def save(self, folder: Location) -> None:
         with (folder / "checkpoint").replacing(folder) as file:
             file.write(self.model_dump_json().encode())
-
-    def footer(self) -> str:
-        return self.model_dump_json(exclude={"files", "read_by"})
-
-    @property
-    def can_update(self) -> bool:
-        return self.settings.get("task") != "batch lines"
 
     @property
     def step_names(self) -> list[str]:
@@ -85,13 +77,13 @@ class Origin(BaseModel):
         was, now = (origin.settings_of(step).get(_MAX_TOKENS) or math.inf for origin in (self, new))
         return bool(was < now)
 
-    def difference(self, new: "Origin", *, is_retry: bool = False, is_update: bool = False) -> str | None:
+    def difference(self, new: "Origin", *, is_retry: bool = False) -> str | None:
         """Why the new run cannot go on with this one's rows."""
         for step in dict.fromkeys(["", *self.steps, *new.steps]):
-            for change in self._changes(new, step, is_retry, is_update).values():
+            for change in self._changes(new, step, is_retry).values():
                 return f"step {step}: {change}" if step else change
-        if new.misreading:
-            return new.misreading
+        if fault := new.misreading or fault_of_every_row(self, new):
+            return fault
         files = self.files if "files" in self.model_fields_set else new.files  # a footer has none
         for name in sorted(files.keys() | new.files.keys()):
             if files.get(name) != new.files.get(name):
@@ -101,28 +93,28 @@ class Origin(BaseModel):
 
     def answers_difference(self, new: "Origin", step: str, *, is_retry: bool) -> str | None:
         """Why this step's answers are not those that the new run would give to the same prompts."""
-        for name, change in self._changes(new, step, is_retry, is_update=True).items():
-            if name in _OF_ANSWERS or name == "version" or name.startswith("params."):
+        if step not in self.step_names:
+            return "the output had other steps"
+        for name, change in self._changes(new, step, is_retry).items():
+            is_longer = name == _MAX_TOKENS and self.has_lower_limit(new, step)
+            if name in (*_OF_ANSWERS, "version") or (name.startswith("params.") and not is_longer):
                 return change
         model = new.settings_of(step).get("model", "")
-        return self.changed_revision(model, new.revisions.get(model))
+        return fault_of_every_row(self, new) or self.changed_revision(model, new.revisions.get(model))
 
     def changed_revision(self, model: str, now: str | None) -> str | None:
         """After a "+" come the model's adapters, which mean nothing to a run that uses none."""
-        if not (was := self.revisions.get(model)) or not now or was == now:
-            return None
-        steps = map(self.settings_of, self.step_names)
-        is_adapted = model in self.adapted or any(step.get("params.lora") for step in steps)
-        if is_adapted or was.partition("+")[0] != now.partition("+")[0]:
+        was = self.revisions.get(model)
+        if was and now and (was != now if self.is_adapted else was.split("+")[0] != now.split("+")[0]):
             return f"model {model} had revision {was} and now has {now}"
         return None
 
-    def _changes(self, new: "Origin", step: str, is_retry: bool, is_update: bool) -> dict[str, str]:
+    def _changes(self, new: "Origin", step: str, is_retry: bool) -> dict[str, str]:
         """By setting. The task comes first, since other changes follow from it."""
         was, now = dict(self.settings_of(step)), new.settings_of(step)
         if is_retry and now.get(_TRUNCATION) == -1:  # which changes no row that had succeeded
             was.setdefault(_TRUNCATION, -1)
-        if is_update and self.has_lower_limit(new, step):
+        if is_retry and self.has_lower_limit(new, step):
             was[_MAX_TOKENS] = now.get(_MAX_TOKENS)
         changed = [key for key in ("task", *sorted(was | now)) if was.get(key) != now.get(key)]
         return {key: f"{key} was {was.get(key)!r:.100} and is now {now.get(key)!r:.100}" for key in changed}

@@ -12,7 +12,7 @@ from typing import Any
 
 from stokehold.bulk.batch import hash_column
 from stokehold.bulk.column_types import exact_json
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.access import empty, put_in_place
 from stokehold.bulk.sinks.jsonl import JsonlSink
 
@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCI
 
 
 class CsvSink(JsonlSink):
-    def __init__(self, file: Place, state: Place) -> None:
+    def __init__(self, file: Location, state: Location) -> None:
         super().__init__(state / "rows.jsonl", state, is_strict=False)
         self._csv, self._formulas = file, 0
 

@@ -13,7 +13,7 @@ import orjson
 import pyarrow as pa
 
 from stokehold.bulk.column_types import JSON, exact_json, from_json_values, to_json
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.access import empty, put_in_place
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.log import Log
@@ -31,9 +31,12 @@ class JsonlSink:
     schema: pa.Schema
     origin: Origin
 
-    def __init__(self, file: Place, state: Place, *, locked: bool = True, is_strict: bool = True) -> None:
+    def __init__(
+        self, file: Location, state: Location, *, locked: bool = True, is_strict: bool = True
+    ) -> None:
         self.state, self._file, self._is_strict = state, file, is_strict
         self._log = Log(file, state, locked=locked)
+        self.commit = self._log.commit
         self._last_key: tuple[Any, ...] = ()
         self._is_sorted = True  # every line is whole, and follows the one before it in the input
         self._not_finite = 0
@@ -52,22 +55,18 @@ class JsonlSink:
                     return pa.schema(field for field in self.schema if field.name in record)
         return None
 
-    def scan(self, schema: pa.Schema) -> Iterator[pa.Table]:
-        with self._joined() as file:
-            yield from (_table(records.values(), schema) for records in self._records(file))
-
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
-        """These columns of each row, once. A column that the output lacks is null."""
-        seen = ByRow(np.bool_, self.origin.samples)
+        """These columns of every line. A row may have several lines. A column that they lack is null."""
+        is_exact = any(field.type == JSON and field.name != "error" for field in schema)
         with self._joined() as file:
-            for records in self._records(file, is_exact=JSON in schema.types):
-                is_first = seen.add(_table(records.values(), seen.key), True)
-                yield _table(records.values(), schema).filter(is_first)
+            yield from (_table(records.values(), schema) for records in self._records(file, is_exact))
 
-    def draft_in(self, folder: Place) -> "JsonlSink":
+    scan = read
+
+    def draft_in(self, folder: Location) -> "JsonlSink":
         return JsonlSink(folder / "rows.jsonl", folder, is_strict=self._is_strict)
 
-    def replace_with(self, folder: Place, names: list[str]) -> None:
+    def replace_with(self, folder: Location, names: list[str]) -> None:
         """Move the draft in this folder here. A killed runner may have done so already."""
         if (new := folder / "rows.jsonl").exists():
             put_in_place(new, self._file)
@@ -78,43 +77,42 @@ class JsonlSink:
         self._log.remove_segments()
         empty(self._file)
 
-    def drop_failed(self) -> None:
-        self._rewrite(with_failed=False)
-
-    def begin(self) -> None:
-        if self._log.appends and not self._is_sorted:  # a line that was cut short would spoil the next
-            self._rewrite()
+    def begin(self, *, drop_failed: bool) -> None:
+        if drop_failed or (self._log.appends and not self._is_sorted):  # a cut line would spoil the next
+            self._rewrite(drop_failed)
 
     def write(self, table: pa.Table) -> None:
-        names, columns = table.column_names, map(_json_values, table.columns)
+        names, columns = table.column_names, map(self._json_values, table.columns)
         records = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
         self._follow(records)
-        self._log.add(b"".join(map(self._line, records)))
-
-    def commit(self) -> None:
-        self._log.commit()
+        self._log.add(json_line(orjson.Fragment(b"\n".join([*map(to_json, records), b""]))))
 
     def finish(self, *, is_whole: bool) -> list[str]:
         """Returns notes for the summary."""
         self.commit()
         if not self._is_sorted or self._log.pieces() != [self._file]:
-            self._rewrite()
+            self._rewrite(drop_failed=False)
         said = f"JSON has no NaN or infinity, so such values were written as null: {self._not_finite:,}"
         return [said] if self._not_finite else []
 
-    def _line(self, record: _Record) -> bytes:
-        text = to_json(record)
-        if self._is_strict and (b"NaN" in text or b"Infinity" in text):
-            text = exact_json(json.loads(text, parse_constant=self._count_not_finite))
-        return json_line(orjson.Fragment(text)) + b"\n"
+    def _json_values(self, column: pa.ChunkedArray) -> list[Any]:
+        if column.type == JSON:
+            return [text and self._fragment(text) for text in column.to_pylist()]
+        is_vectors = pa.types.is_list(column.type) and pa.types.is_floating(column.type.value_type)
+        return list(column.to_numpy() if is_vectors else column.to_pylist())
+
+    def _fragment(self, text: str) -> orjson.Fragment:
+        if self._is_strict and ("NaN" in text or "Infinity" in text):
+            return orjson.Fragment(exact_json(json.loads(text, parse_constant=self._count_not_finite)))
+        return orjson.Fragment(text)
 
     def _count_not_finite(self, _: str) -> None:
         self._not_finite += 1
 
     def _follow(self, records: Iterable[_Record]) -> None:
-        keys = [self._last_key, *map(itemgetter("source", "row", *self.origin.samples), records)]
-        self._is_sorted &= all(map(lt, keys, keys[1:]))
-        self._last_key = max(keys)
+        if self._is_sorted:
+            keys = [self._last_key, *map(itemgetter("source", "row", *self.origin.samples), records)]
+            self._is_sorted, self._last_key = all(map(lt, keys, keys[1:])), keys[-1]
 
     @contextmanager
     def _joined(self) -> Iterator[BinaryIO]:
@@ -129,7 +127,7 @@ class JsonlSink:
             joined.seek(0)
             yield joined
 
-    def _records(self, file: BinaryIO, *, is_exact: bool = False) -> Iterator[dict[int, _Record]]:
+    def _records(self, file: BinaryIO, is_exact: bool = False) -> Iterator[dict[int, _Record]]:
         """The whole lines, by where they start, counting from 1."""
         self._last_key, self._is_sorted, start = (), True, 1
         while lines := file.readlines(_READ_BYTES):
@@ -143,21 +141,21 @@ class JsonlSink:
             self._follow(records.values())
             yield records
 
-    def _rewrite(self, *, with_failed: bool = True) -> None:
+    def _rewrite(self, drop_failed: bool) -> None:
         segments, starts = self._log.segments(), ByRow(np.int64, self.origin.samples)
         publish = self._publish if self._log.appends else None
         with self._joined() as old, self._file.replacing(self.state, publish=publish) as new:
             for records in self._records(old):
-                kept = {at: each for at, each in records.items() if with_failed or each["error"] is None}
-                starts.add(_table(kept.values(), starts.key), list(kept))
+                if drop_failed:
+                    records = {start: each for start, each in records.items() if each["error"] is None}
+                starts.add(_table(records.values(), starts.key), list(records))
             for start in starts:
                 old.seek(start - 1)
                 new.write(old.readline())
         for segment in segments:
             segment.remove()
-        self._is_sorted = True
 
-    def _publish(self, draft: Place, file: Place) -> None:
+    def _publish(self, draft: Location, file: Location) -> None:
         """By way of a segment, so that the rows outlive a kill while they are copied into the file."""
         segment = self._log.new_segment()
         draft.publish(segment)
@@ -178,13 +176,5 @@ def _record(line: bytes) -> _Record | None:
 
 
 def _table(records: Collection[_Record], schema: pa.Schema) -> pa.Table:
-    columns = [from_json_values([each.get(field.name) for each in records], field.type) for field in schema]
-    return pa.table(columns, schema=schema)
-
-
-def _json_values(column: pa.ChunkedArray) -> list[Any]:
-    if column.type == JSON:
-        return [text and orjson.Fragment(text) for text in column.to_pylist()]
-    if pa.types.is_list(column.type) and pa.types.is_floating(column.type.value_type):
-        return list(column.to_numpy())
-    return list(column.to_pylist())
+    columns = {name: [record.get(name) for record in records] for name in schema.names}
+    return pa.table([from_json_values(columns[field.name], field.type) for field in schema], schema=schema)

@@ -1,6 +1,5 @@
 """Keeps a second runner out of an output."""
 
-import re
 import secrets
 import threading
 import time
@@ -8,25 +7,21 @@ from contextlib import suppress
 
 import filelock
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold_core.jobs.errors import InvalidRequest
 
 LEASE_SECONDS = 60
 
-_LEASE = re.compile(r"lock-?(\d*)")
 
-
-def lock(state: Place, output: Place) -> "filelock.BaseFileLock | Lease":
+def lock(state: Location, output: Location) -> "filelock.BaseFileLock | Lease":
     """The system frees a local one when its process dies."""
     refusal = f"another run is writing to {output}"
     if not state.is_local:
         return Lease(state, refusal)
-    local = filelock.FileLock((state / "lock").path, thread_local=False)
     try:
-        local.acquire(blocking=False)
+        return filelock.FileLock((state / "lock").path, thread_local=False).acquire(blocking=False).lock
     except filelock.Timeout:
         raise InvalidRequest(refusal) from None
-    return local
 
 
 class Lease:
@@ -35,16 +30,16 @@ class Lease:
     A runner takes over by creating the next number, which the store lets only one of them do.
     """
 
-    def __init__(self, state: Place, refusal: str) -> None:
+    def __init__(self, state: Location, refusal: str) -> None:
         self._state, self._refusal, self._name = state, refusal, secrets.token_hex(8).encode()
-        earlier = self._leases()
-        if (left := float(self._newest(earlier).partition(b" ")[2] or 0) - time.time()) > 0:
+        *_, newest = earlier = self._files()
+        if (left := float((newest.read() or b"").partition(b" ")[2] or 0) - time.time()) > 0:
             raise InvalidRequest(f"{refusal}; if it has died, its lock ends in {left:.0f} s")
-        self._file = state / f"lock-{max(earlier, default=0) + 1}"
+        self._file = state / f"lock-{int(newest.name.partition('-')[2] or 0) + 1:09}"
         with suppress(FileExistsError):
             self._write(LEASE_SECONDS, "create")
-        self._check_is_ours()
-        for file in earlier.values():
+        self._renew(LEASE_SECONDS)
+        for file in earlier:
             file.remove()
         self._is_released = threading.Event()
         # Its own thread, since one step of a large update can outlast a lease.
@@ -68,20 +63,14 @@ class Lease:
                 self._renew(LEASE_SECONDS)
 
     def _renew(self, seconds: float) -> None:
-        self._check_is_ours()
+        if not (self._files()[-1].read() or b"").startswith(self._name):
+            raise InvalidRequest(self._refusal)
         self._write(seconds, "overwrite")
 
-    def _check_is_ours(self) -> None:
-        if not self._newest(self._leases()).startswith(self._name):
-            raise InvalidRequest(self._refusal)
-
-    def _leases(self) -> dict[int, Place]:
-        named = ((_LEASE.fullmatch(file.name), file) for file in self._state.children())
-        return {int(name[1] or 0): file for name, file in named if name}
-
-    @staticmethod
-    def _newest(leases: dict[int, Place]) -> bytes:
-        return (leases and leases[max(leases)].read()) or b""
+    def _files(self) -> list[Location]:
+        return [file for file in self._state.children() if file.name.startswith("lock")] or [
+            self._state / "lock"
+        ]
 
     def _write(self, seconds: float, mode: str) -> None:
         ends = time.time() + seconds if seconds else 0  # so a release needs no agreement between clocks

@@ -3,7 +3,7 @@
 import os
 import secrets
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 
 _SEGMENT_BYTES = 2**25
 
@@ -14,7 +14,7 @@ class Log:
     There, `commit` puts the new bytes in a file of their own, a segment, in `folder`.
     """
 
-    def __init__(self, file: Place, folder: Place, *, locked: bool = True) -> None:
+    def __init__(self, file: Location, folder: Location, *, locked: bool = True) -> None:
         self._file, self._folder, self.appends = file, folder, locked and file.is_local
         self._unsaved = bytearray()
 
@@ -43,16 +43,16 @@ class Log:
                 file.write(bytes(self._unsaved))
             self._unsaved.clear()
 
-    def new_segment(self) -> Place:
+    def new_segment(self) -> Location:
         return self._folder / f"{secrets.token_hex(8)}.segment"
 
-    def segments(self) -> list[Place]:
+    def segments(self) -> list[Location]:
         return [child for child in self._folder.children() if child.name.endswith(".segment")]
 
     def remove_segments(self) -> None:
         for segment in self.segments():
             segment.remove()
 
-    def pieces(self) -> list[Place]:
+    def pieces(self) -> list[Location]:
         segments = self.segments()  # first, since another runner may be merging them into the file
         return [self._file, *segments] if self._file.exists() else segments

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from stokehold.bulk.column_types import conformed
 from stokehold.bulk.migrations.outputs import rename_parts
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.access import copy_access
 from stokehold.bulk.sinks.checkpoint import OUTPUT_VERSION, Origin
 
@@ -29,7 +29,7 @@ class ParquetSink:
     schema: pa.Schema
     origin: Origin
 
-    def __init__(self, folder: Place, state: Place) -> None:
+    def __init__(self, folder: Location, state: Location) -> None:
         self._folder, self.state, self._success = folder, state, folder / "_SUCCESS"
         self._pending: list[pa.Table] = []  # for the next row group
         self._pending_bytes = self._part_bytes = 0
@@ -47,13 +47,6 @@ class ParquetSink:
         for part in _parts(self._folder):
             with part.open() as file:
                 return pq.read_schema(file)
-        return None
-
-    def stored_footer(self) -> bytes | None:
-        """That of the newest part that can be read."""
-        for part in reversed(_parts(self._folder)):
-            with suppress(pa.ArrowInvalid, OSError), part.open() as file:
-                return (pq.read_metadata(file).metadata or {}).get(_FOOTER) or None
         return None
 
     def scan(self, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -77,10 +70,10 @@ class ParquetSink:
                 for group in range(file.num_row_groups):  # whose bytes are bounded, unlike a batch's
                     yield conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
 
-    def draft_in(self, folder: Place) -> "ParquetSink":
+    def draft_in(self, folder: Location) -> "ParquetSink":
         return ParquetSink(folder, folder)
 
-    def replace_with(self, folder: Place, names: list[str]) -> None:
+    def replace_with(self, folder: Location, names: list[str]) -> None:
         """Make the parts with these names the only ones. A killed runner may have moved some already."""
         self._folder.make_folder()
         old, new = _parts(self._folder), _parts(folder)
@@ -98,23 +91,20 @@ class ParquetSink:
         for part in _parts(self._folder):
             part.remove()
 
-    def drop_failed(self) -> None:
-        for part in _parts(self._folder):
+    def begin(self, *, drop_failed: bool) -> None:
+        self._folder.make_folder()
+        rename_parts(self._folder)
+        for part in _parts(self._folder) if drop_failed else ():
             with part.open() as stored:
                 file = pq.ParquetFile(stored)
-                is_ok = file.read(["error"])["error"].is_null()
-                if pc.all(is_ok, min_count=0).as_py():
+                if (errors := file.read(["error"])["error"]).null_count == len(errors):
                     continue
-                table = file.read().filter(is_ok)
+                table = file.read().filter(errors.is_null())
             if len(table):
                 with self._writing(part, table.schema) as writer:
                     writer.write_table(table)
             else:
                 self._remove(part)
-
-    def begin(self) -> None:
-        self._folder.make_folder()
-        rename_parts(self._folder)
 
     def write(self, table: pa.Table) -> None:
         self._pending.append(table)
@@ -145,13 +135,13 @@ class ParquetSink:
             writer.write_table(table)
             self._writer, self._part = writer, part.pop_all()
 
-    def _next_part(self) -> Place:
+    def _next_part(self) -> Location:
         """With "train" in their names, the library `datasets` reads only the parts, and not `_SUCCESS`."""
         number = max(map(_number, _parts(self._folder)), default=-1) + 1
         return self._folder / f"part-{number:05}.train.parquet"
 
     @contextmanager
-    def _writing(self, part: Place, schema: pa.Schema) -> Iterator[Any]:
+    def _writing(self, part: Location, schema: pa.Schema) -> Iterator[Any]:
         # Vectors do not compress, and a dictionary or statistics of them would cost most of the time.
         plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
         with (
@@ -166,24 +156,34 @@ class ParquetSink:
             ) as writer,
         ):
             yield writer
-            writer.add_key_value_metadata({_FOOTER: self.origin.footer()})
+            writer.add_key_value_metadata(
+                {_FOOTER: self.origin.model_dump_json(exclude={"files", "read_by"})}
+            )
 
-    def _publish(self, draft: Place, part: Place) -> None:
+    def _publish(self, draft: Location, part: Location) -> None:
         for model in _parts(self._folder)[:1] if part.is_local else ():
             copy_access(model, draft)
         self._success.remove()  # only now, so that a run that is refused leaves a finished output finished
         draft.publish(part)
 
-    def _remove(self, part: Place) -> None:
+    def _remove(self, part: Location) -> None:
         self._success.remove()
         part.remove()
 
 
-def _parts(folder: Place) -> list[Place]:
+def stored_footer(folder: Location) -> bytes | None:
+    """That of the newest part that can be read."""
+    for part in reversed(_parts(folder)) if folder.fs.isdir(folder.path) else ():
+        with suppress(pa.ArrowInvalid, OSError), part.open() as file:
+            return (pq.read_metadata(file).metadata or {}).get(_FOOTER) or None
+    return None
+
+
+def _parts(folder: Location) -> list[Location]:
     return sorted((part for part in folder.children() if _PART.fullmatch(part.name)), key=_number)
 
 
-def _number(part: Place) -> int:
+def _number(part: Location) -> int:
     return int(part.name.removeprefix("part-").partition(".")[0])
 
 

@@ -6,26 +6,16 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from stokehold.bulk.batch import ERROR, ROW_HASH
-from stokehold.bulk.migrations.corrections import EVERY_ROW, JUDGED_BY, corrections
+from stokehold.bulk.migrations.outputs import ANSWERS_VERSION, JUDGED_BY, faults_of_rows
 from stokehold.bulk.sinks.checkpoint import Origin
-from stokehold.bulk.sinks.formats import Sink
+from stokehold.bulk.sinks.jsonl import JsonlSink
+from stokehold.bulk.sinks.parquet import ParquetSink
 from stokehold.bulk.sinks.tally import ByRow
 from stokehold_core.jobs.errors import InvalidRequest
-
-
-@dataclass(frozen=True)
-class Mode:
-    overwrite: bool = False
-    update: bool = False
-    retry_failed: bool = False
-    accepts_errors: bool = False  # an update may put errors in the place of answers
-    is_limited: bool = False  # the run may stop before its input's end
-    locked: bool = True  # or else the caller keeps other runners out
 
 
 @dataclass(frozen=True)
@@ -38,31 +28,25 @@ class Contents:
     adopt: Callable[[pa.Schema], pa.Schema] = lambda stored: stored
     # Each input row's source, row, kept columns and hash. It gives none of an input that reading uses up.
     reread: Callable[[], Iterator[pa.Table]] = lambda: iter(())
-    has_validators: bool = False  # its schema for answers is a pydantic model
-
-    def corrections_since(self, earlier: Origin) -> dict[str, pc.Expression]:
-        return corrections(earlier.answers_version, earlier.settings, has_validators=self.has_validators)
 
 
-def fault_in_rows(sink: Sink, contents: Contents, *, may_reread: bool) -> str | None:
+def fault_in_rows(sink: JsonlSink | ParquetSink, contents: Contents) -> str | None:
     """It also sets the sink's schema to the columns that its rows have."""
     try:
         if stored := sink.stored_schema():
             sink.schema = contents.adopt(stored)
     except InvalidRequest as error:
         return str(error)
-    columns = pa.schema(field for field in sink.schema if field.name in JUDGED_BY)
-    for fault, rows in contents.corrections_since(sink.origin).items():
-        if rows is EVERY_ROW or any(len(table.filter(rows)) for table in sink.read(columns)):
-            return fault
-    if not may_reread or sink.origin.read_by == contents.origin.read_by:
-        return None
-    if sink.origin.steps:
-        return "it was moved, or another release began it, so its rows must be matched with the whole input"
-    return _changed_row(sink, contents.reread()) if ROW_HASH.name in sink.schema.names else None
+    if sink.origin.answers_version < ANSWERS_VERSION:
+        for table in sink.read(pa.schema(field for field in contents.schema if field.name in JUDGED_BY)):
+            for fault, rows in faults_of_rows(sink.origin, table):
+                if len(table.filter(rows)):
+                    return fault
+    may_differ = sink.origin.read_by != contents.origin.read_by and ROW_HASH.name in sink.schema.names
+    return _changed_row(sink, contents.reread()) if may_differ else None
 
 
-def _changed_row(sink: Sink, tables: Iterator[pa.Table]) -> str | None:
+def _changed_row(sink: JsonlSink | ParquetSink, tables: Iterator[pa.Table]) -> str | None:
     """Compares what each answered row sent, and its kept values, with what the input gives today."""
     if (first := next(tables, None)) is None:
         return None
@@ -75,8 +59,7 @@ def _changed_row(sink: Sink, tables: Iterator[pa.Table]) -> str | None:
         if changed := table.filter((was != 0) & (was != _digests(table))):
             source, row = changed["source"][0].as_py() or "the input", changed["row"][0]
             return f"row {row} of {source} is not what it was when it was answered"
-        left -= int(np.count_nonzero(was))
-        if not left:
+        if not (left := left - np.count_nonzero(was)):
             break
     return None
 

@@ -1,6 +1,6 @@
 """How many rows an output holds, and which."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from stokehold.bulk.batch import IDENTITY, column_of
+from stokehold.bulk.batch import IDENTITY, column_of, errors_in
 from stokehold.bulk.column_types import JSON
 from stokehold.bulk.sinks.checkpoint import Origin
 
-_TRUE, _LENGTH = pa.scalar(True), pa.scalar("length")
+_LENGTH = pa.scalar("length")
 
 
 class ByRow:
@@ -62,32 +62,33 @@ class ByRow:
 
 
 class Tally:
-    def __init__(self, origin: Origin) -> None:
-        self.ok = self.failed = self.truncated = self.cut = 0
-        self.earlier_rows = ByRow(np.bool_, origin.samples)
+    """It begins with the rows that `scan` gives, each once, and remembers those in a byte each."""
+
+    def __init__(
+        self, origin: Origin, scan: Callable[[pa.Schema], Iterable[pa.Table]] = lambda _: ()
+    ) -> None:
+        self.rows = self.ok = self.failed = self.truncated = self.cut = 0
+        self.first_error: str | None = None  # of the rows that were added
+        self.rows_held = ByRow(np.bool_, origin.samples)
         tasks = {step: origin.settings_of(step).get("task") for step in origin.step_names}
-        self._truncated = [column_of(step, "truncated") for step, task in tasks.items() if task != "function"]
-        self._reasons = [
-            column_of(step, "finish_reason") for step, task in tasks.items() if task == "generate"
-        ]
+        self._truncated = [column_of(step, "truncated") for step in tasks if tasks[step] != "function"]
+        self._reasons = [column_of(step, "finish_reason") for step in tasks if tasks[step] == "generate"]
         marks = dict.fromkeys(self._truncated, pa.bool_()) | dict.fromkeys(self._reasons, pa.string())
-        self.reads = pa.schema([*self.earlier_rows.key, ("error", JSON), *marks.items()])
+        for table in scan(pa.schema([*self.rows_held.key, ("error", JSON), *marks.items()])):
+            self._count(table.filter(self.rows_held.add(table, True)))
 
-    @property
-    def rows(self) -> int:
-        return self.ok + self.failed
+    def add(self, table: pa.Table) -> None:
+        self._count(table)
+        self.first_error = self.first_error or next(iter(errors_in(table)), None)
 
-    def count(self, table: pa.Table) -> None:
+    def _count(self, table: pa.Table) -> None:
+        self.rows += len(table)
         self.ok += table["error"].null_count
-        self.failed += len(table) - table["error"].null_count
-        self.truncated += _rows_with(table, self._truncated, _TRUE)
-        self.cut += _rows_with(table, self._reasons, _LENGTH)
-
-    def restore(self, table: pa.Table) -> None:
-        """Count rows that an earlier run wrote, each once, and remember them in a byte each."""
-        self.count(table.filter(self.earlier_rows.add(table, True)))
+        self.failed = self.rows - self.ok
+        names = table.column_names
+        self.truncated += _rows_in_any([table[name] for name in self._truncated if name in names])
+        self.cut += _rows_in_any([pc.equal(table[name], _LENGTH) for name in self._reasons if name in names])
 
 
-def _rows_with(table: pa.Table, names: list[str], value: pa.Scalar) -> int:
-    masks = [pc.equal(table[name], value) for name in names if name in table.column_names]
-    return int(pc.sum(reduce(pc.or_kleene, masks), min_count=0).as_py()) if masks else 0
+def _rows_in_any(masks: list[pa.ChunkedArray]) -> int:
+    return sum(chunk.true_count for chunk in reduce(pc.or_kleene, masks).chunks) if masks else 0

@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from stokehold.bulk.batch import IDENTITY, column_of, hash_column, with_columns
 from stokehold.bulk.row_file import Positions, RowFile, bounded_spans
-from stokehold.bulk.steps.reuse import OLD, OUTDATED, SAVED, TO_RUN, HashSet, Index, Keys, Mask
+from stokehold.bulk.steps.reuse import TO_RUN, HashSet, Index, Keys, Mask
 from stokehold_core.jobs.errors import StokeholdError
 
 NOT_WANTED, WAITS = -2, -3  # in place of a position. A row waits for the answer of an equal one.
@@ -21,20 +21,21 @@ NOT_WANTED, WAITS = -2, -3  # in place of a position. A row waits for the answer
 _ROW_BITS = 40  # of a place; the rest number its source
 
 
+class Stored(Protocol):
+    is_update: bool
+    unhashed_files: list[str]
+    pooling_steps: set[str]
+
+    def read(self, step: str, schema: pa.Schema, *, only_new: bool) -> Iterator[tuple[str, pa.Table]]: ...
+    def save(self, step: str, table: pa.Table) -> None: ...
+
+
 class AnswerStore(Protocol):
-    """What a step needs of the run's sink."""
+    """What a step needs of the run's sink. It has no `answers` if the output is the only record."""
 
     @property
-    def is_update(self) -> bool: ...
-
-    def stored(self, step: str, schema: pa.Schema) -> Iterator[pa.Table]: ...
-
-    def save(self, step: str, answers: pa.Table) -> None: ...
-
-    def unhashed_files(self) -> list[str]: ...
-
+    def answers(self) -> Stored | None: ...
     def scratch(self) -> TemporaryDirectory[str]: ...
-
     def check_revision(self, model: str, revision: str, *, is_adapted: bool) -> None: ...
 
 
@@ -55,55 +56,50 @@ class StepAnswers:
         self._with_place = pa.schema([*IDENTITY, *((name, pa.int64()) for name in samples), *self.schema])
         self._source_numbers = {source: number for number, source in enumerate(sources)}
         self._scratch: TemporaryDirectory[str] | None = None
-        self._index: Index | None = None
         self._running = HashSet()
         self.run = self.carried = self.shared = 0  # rows
-
-    @property
-    def removed(self) -> int:
-        """The old output's rows that no row has equalled."""
-        return self._index.unclaimed if self._index else 0
+        self.removed = 0  # the old output's rows that no row has equalled
 
     def open(self, check_running: Callable[[], None] = lambda: None) -> None:
-        """In a plain run that is no update, the output is the only record."""
-        if self.store.is_update or self.step:
-            self._scratch = self.store.scratch()
-            self._unhashed = pa.array(self.store.unhashed_files(), pa.string())
-            self._waiting = RowFile(Path(self._scratch.name, "waiting"))
-            self._index = self._load("stored", self.store.stored(self.step, self._with_place), check_running)
+        if stored := self.store.answers:
+            self._stored, self._scratch = stored, self.store.scratch()
+            self._unhashed = pa.array(stored.unhashed_files, pa.string())
+            self._rows, self._waiting = (
+                RowFile(Path(self._scratch.name, name)) for name in ("rows", "waiting")
+            )
+            self._load(check_running, only_new=False)
+            self.removed = self._old.left + self._outdated.left
 
-    def _load(self, name: str, tables: Iterable[pa.Table], check_running: Callable[[], None]) -> Index:
-        def entries() -> Iterator[tuple[Keys, Keys]]:
-            for table in tables:
-                check_running()
-                stands, is_saved = np.asarray(table["stands"]), np.asarray(table["is_saved"])
-                if not (is_useful := stands | ~is_saved).all():
-                    table, stands, is_saved = table.filter(is_useful), stands[is_useful], is_saved[is_useful]
-                self._stored.add(table.select(self.schema.names))
-                kinds = np.select([is_saved, stands], [SAVED, OLD], OUTDATED).astype(np.uint64)
-                yield self._keys(table, _digests(table[self.hash])) + kinds, self._places(table)
-
-        assert self._scratch
-        self._stored = RowFile(Path(self._scratch.name, name))
-        return Index(entries())
+    def _load(self, check_running: Callable[[], None], *, only_new: bool) -> None:
+        is_ordered = self.step not in self._stored.pooling_steps  # where equal rows have equal answers
+        indexes = {kind: Index(is_ordered=is_ordered) for kind in ("old", "outdated", "saved")}
+        self._old, self._outdated, self._saved = indexes.values()
+        for kind, table in self._stored.read(self.step, self._with_place, only_new=only_new):
+            check_running()
+            indexes[kind].add(
+                self._keys(table, _digests(table[self.hash])), self._places(table), len(self._rows)
+            )
+            if kind != "outdated":
+                self._rows.add(table.select(self.schema.names))
+        for index in indexes.values():
+            index.sort()
 
     def _places(self, table: pa.Table) -> Keys:
         sources, numbers = table["source"].combine_chunks().dictionary_encode(), self._source_numbers
-        known = np.array([numbers.setdefault(name, len(numbers)) for name in sources.dictionary.to_pylist()])
+        known = [numbers.setdefault(name, len(numbers)) for name in sources.dictionary.to_pylist()]
         rows = np.asarray(table["row"])
         for name, count in self.samples.items():
             rows = rows * count + np.asarray(table[name].fill_null(0))
-        files = known.astype(np.int64)[np.asarray(sources.indices)]
-        return np.asarray((files << _ROW_BITS) + rows, np.uint64)
+        return np.asarray((np.array(known, np.int64)[sources.indices] << _ROW_BITS) + rows, np.uint64)
 
     def _keys(self, table: pa.Table, digests: NDArray[np.bytes_]) -> Keys:
         """Outside an update no row has moved, and equal rows must not take each other's answers."""
         keys = digests.view(np.uint64)[::2]
-        if not self.store.is_update:
+        if not self._stored.is_update:
             keys = keys ^ self._places(table)
         elif len(self._unhashed):
             keys = np.where(pc.is_in(table["source"], self._unhashed), self._places(table), keys)
-        return keys << np.uint64(2)
+        return keys << np.uint64(1)
 
     def begun(self, contents: Iterable[bytes], is_wanted: Mask, errors: Mapping[int, str]) -> pa.Table:
         """The hash of what each row sends, if it is to, and why a row cannot."""
@@ -114,29 +110,34 @@ class StepAnswers:
     def find(self, table: pa.Table, are_deterministic: Callable[[], Mask], *, may_wait: bool) -> Positions:
         """Where each row's answer is. `table` has the hashes, which are null for rows that want none."""
         is_wanted = np.asarray(table[self.hash].is_valid())
-        if self._index is None:
+        if not self._scratch:
             return np.where(is_wanted, TO_RUN, NOT_WANTED)
-        digests, may_share = _digests(table[self.hash]), are_deterministic()
-        found = np.where(is_wanted, self._index.find(self._keys(table, digests), may_share), NOT_WANTED)
-        if may_wait and self.store.is_update:
-            alike = np.flatnonzero((found == TO_RUN) & may_share)
+        keys = self._keys(table, digests := _digests(table[self.hash]))
+        found = self._old.take(keys)
+        self._outdated.take(keys[found < 0])
+        found[found < 0] = self._saved.take(keys[found < 0])
+        alike = np.flatnonzero((found < 0) & is_wanted & are_deterministic())
+        for index in (self._old, self._saved):
+            found[alike] = index.first(keys[alike])
+            alike = alike[found[alike] < 0]
+        if may_wait and self._stored.is_update:
             found[alike[self._running.add(digests[alike])]] = WAITS
+        found[~is_wanted] = NOT_WANTED
+        self.run += int(np.count_nonzero(found == TO_RUN))
+        self.carried += int(np.count_nonzero(found >= 0))
+        self.removed = self._old.left + self._outdated.left
         return found
 
     def sizes(self, found: Positions) -> NDArray[np.int64]:
-        return np.zeros(len(found), np.int64) if self._index is None else self._stored.sizes(found)
+        return self._rows.sizes(found) if self._scratch else np.zeros(len(found), np.int64)
 
-    def take(self, own: pa.Table, found: Positions) -> tuple[pa.Table, Mask]:
-        """The step's columns, and which rows must be run. `own` has their hashes, and errors if any."""
-        answers, must_run = self.table(len(own), {}), found == TO_RUN
-        if (found >= 0).any():
-            answers = self._stored.take(found)
-            # A key is only a part of the hash.
-            must_run |= np.asarray(pc.not_equal(answers[self.hash], own[self.hash]).fill_null(False))
-            self.carried += int(np.count_nonzero((found >= 0) & ~must_run))
-        self.run += int(must_run.sum())
-        errors = pc.coalesce(own[self.error], answers[self.error])
-        return with_columns(answers, pa.table({self.hash: own[self.hash], self.error: errors})), must_run
+    def take(self, table: pa.Table, found: Positions) -> tuple[pa.Table, Mask]:
+        """The table with the stored answers, and which of its rows must be run."""
+        answers = self._rows.take(found) if (found >= 0).any() else self.table(len(table), {})
+        is_other = pc.not_equal(answers[self.hash], table[self.hash])  # a key is only a part of the hash
+        own = {self.hash: table[self.hash], self.error: pc.coalesce(table[self.error], answers[self.error])}
+        must_run = (found == TO_RUN) | np.asarray(is_other.fill_null(False))
+        return with_columns(table, with_columns(answers, pa.table(own))), must_run
 
     def table(self, rows: int, columns: Mapping[str, Any]) -> pa.Table:
         """With nulls in the columns that are not given."""
@@ -149,7 +150,7 @@ class StepAnswers:
         theirs = table if is_whole else table.take(np.asarray(indices, np.int64))
         new = self.table(len(indices), {**columns, self.hash: theirs[self.hash]})
         if self._scratch:
-            self.store.save(self.step, with_columns(theirs, new).select(self._with_place.names))
+            self._stored.save(self.step, with_columns(theirs, new).select(self._with_place.names))
         if not is_whole:
             order = np.arange(len(table))
             order[indices] = len(table) + np.arange(len(indices))
@@ -172,24 +173,22 @@ class StepAnswers:
         """The rows that have waited, now that the rows that they equal have been run."""
         if not (self._scratch and len(self._waiting)):
             return
-        stored = self.store.stored(self.step, self._with_place)
-        index = self._load("new", (table.filter(table["is_saved"]) for table in stored), check_running)
+        self._load(check_running, only_new=True)
         for table in self._waiting.look_up(np.arange(len(self._waiting))):
-            found = index.find(self._keys(table, _digests(table[self.hash])), np.ones(len(table), bool))
-            for answers in self._stored.look_up(found) if (found >= 0).all() else [self.table(0, {})]:
+            found = self._saved.first(self._keys(table, _digests(table[self.hash])))
+            for _, part, [must_run] in with_stored_answers(table, [self], [found]):
                 check_running()
-                rows, table = table[: len(answers)], table[len(answers) :]
-                if not (len(rows) and answers[self.hash].equals(rows[self.hash])):
+                if must_run.any():
                     raise StokeholdError("saved answers have gone; the same command runs them again")
-                self.shared += len(rows)
-                yield with_columns(rows, answers)
+                self.shared += len(part)
+                yield part
 
     def close(self) -> None:
         if self._scratch:
             self._scratch.cleanup()
 
     def notes(self) -> list[str]:
-        if not self.store.is_update:
+        if not (self._scratch and self._stored.is_update):
             return []
         said = f"{self.step or 'update'}: {self.run:,} rows were run, {self.carried:,} were carried over"
         return [f"{said}, and {self.shared:,} share the answer of an equal row" if self.shared else said]
@@ -202,8 +201,7 @@ def with_stored_answers(
     for span in bounded_spans(np.sum(list(map(StepAnswers.sizes, steps, found)), axis=0)):
         part, must_run = table[span], []
         for answers, positions in zip(steps, found, strict=True):
-            columns, mask = answers.take(part, positions[span])
-            part = with_columns(part, columns)
+            part, mask = answers.take(part, positions[span])
             must_run.append(mask)
         yield span, part, must_run
 

@@ -1,73 +1,67 @@
 """Finds a row's stored answer by the hash of what it sends."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from numpy.typing import NDArray
 
 from stokehold.bulk.row_file import Positions
 
-Keys = NDArray[np.uint64]  # multiples of 4, since a stored row's kind is added
+Keys = NDArray[np.uint64]  # even numbers
 Mask = NDArray[np.bool_]
 
-# The kinds of stored rows, in the order in which they lie under one key.
-OLD, SAVED, OUTDATED = range(3)
 TO_RUN = -1  # in place of a position
-
-_ENTRY = np.dtype([("key", ">u8"), ("place", ">u8"), ("position", ">u4")])  # which sort as their bytes do
-_ENTRIES_AT_ONCE = 2**18
 
 
 class Index:
-    """Takes each stored row's key plus its kind, and a number for its place in the input."""
+    """The positions of stored rows, in 12 bytes each. If it `is_ordered`, 8 more hold their places.
 
-    def __init__(self, stored: Iterable[tuple[Keys, Keys]]) -> None:
-        self._keys, self._positions = _distinct(_sorted_entries(stored))
-        self._asked = np.zeros(len(self._keys) + 1, np.uint32)  # for each key, at its first entry
-        self.unclaimed = int(np.count_nonzero(self._keys.astype(np.uint8) % 4 != SAVED))  # of the old output
+    A row that has not been taken has 1 added to its key, and so lies after those that have.
+    """
 
-    def find(self, keys: Keys, may_share: Mask) -> Positions:
-        """Of equal rows, the nth takes the nth answer. One that `may_share` and has none takes the first."""
-        found = np.full(len(keys), TO_RUN)
+    def __init__(self, *, is_ordered: bool) -> None:
+        # Big-endian, so that entries sort as their bytes do.
+        self._entries = np.empty(
+            0, [("key", ">u8"), ("place", ">u8", (int(is_ordered),)), ("position", ">u4")]
+        )
+        self._bytes = f"S{self._entries.itemsize}"
+        self.left = 0  # the rows that have not been taken
+
+    def add(self, keys: Keys, places: Keys, first_position: int) -> None:
+        self._entries.resize(self.left + len(keys), refcheck=False)  # in place, as there may be gigabytes
+        new, self.left = self._entries[self.left :], len(self._entries)
+        new["key"], new["place"], new["position"] = (
+            keys + 1,
+            places[:, None],
+            first_position + np.arange(len(keys)),
+        )
+
+    def sort(self) -> None:
+        self._entries.view(self._bytes).sort()
+
+    def take(self, keys: Keys) -> Positions:
+        """Of equal rows, the nth takes the nth answer."""
         order = np.argsort(keys, kind="stable")
-        keys = keys[order]
-        old, saved, outdated, end = (np.searchsorted(self._keys, keys + np.uint64(kind)) for kind in range(4))
-        nth = self._asked[old] + np.arange(len(keys)) - np.searchsorted(keys, keys)
-        np.add.at(self._asked, old[old < end], 1)
-        self.unclaimed -= int(np.count_nonzero(nth < (saved - old) + (end - outdated)))
-        entries = np.where(may_share[order] & (old + nth >= outdated), old, old + nth)
-        has_answer = entries < outdated
-        found[order[has_answer]] = self._positions[entries[has_answer]]
+        keys, found = keys[order], np.full(len(keys), TO_RUN)
+        rows, at = self._matches(
+            keys, self._search(keys + 1) + np.arange(len(keys)) - np.searchsorted(keys, keys)
+        )
+        found[order[rows]], self._entries["key"][at] = self._entries["position"][at], keys[rows]
+        self.left -= len(rows)
         return found
 
+    def first(self, keys: Keys) -> Positions:
+        """Whether it has been taken or not."""
+        found = np.full(len(keys), TO_RUN)
+        rows, at = self._matches(keys, self._search(keys))
+        found[rows] = self._entries["position"][at]
+        return found
 
-def _sorted_entries(stored: Iterable[tuple[Keys, Keys]]) -> NDArray[np.void]:
-    entries = np.empty(0, _ENTRY)
-    for keys, places in stored:
-        start = len(entries)
-        entries.resize(start + len(keys), refcheck=False)  # in place, as there may be gigabytes
-        entries[start:] = np.rec.fromarrays([keys, places, np.arange(start, len(entries))], dtype=_ENTRY)
-    entries.view(f"S{_ENTRY.itemsize}").sort()
-    return entries
+    def _search(self, keys: Keys) -> Positions:
+        return np.searchsorted(self._entries.view(self._bytes), keys.astype(">u8").view("S8"))
 
-
-def _distinct(entries: NDArray[np.void]) -> tuple[Keys, NDArray[np.uint32]]:
-    """Keys and positions, less an output's repeats of an answer for each sample that a later step took.
-
-    It takes `entries` apart from their end, so that both are never whole in memory.
-    """
-    keys, positions = np.empty(len(entries), np.uint64), np.empty(len(entries), np.uint32)
-    filled_from = len(entries)
-    for start in reversed(range(0, len(entries), _ENTRIES_AT_ONCE)):
-        part, before = entries[start:].copy(), entries[np.arange(start, len(entries)) - 1]
-        is_first = (part["key"] != before["key"]) | (part["place"] != before["place"])
-        is_first[0] |= start == 0
-        firsts = part[is_first]
-        filled_from -= len(firsts)
-        keys[filled_from:][: len(firsts)] = firsts["key"]
-        positions[filled_from:][: len(firsts)] = firsts["position"]
-        entries.resize(start, refcheck=False)
-    return keys[filled_from:], positions[filled_from:]
+    def _matches(self, keys: Keys, at: Positions) -> tuple[Positions, Positions]:
+        rows = np.flatnonzero(at < len(self._entries))
+        rows = rows[self._entries["key"][at[rows]] >> 1 == keys[rows] >> 1]
+        return rows, at[rows]
 
 
 class HashSet:

@@ -14,7 +14,7 @@ import referencing.exceptions
 from referencing.jsonschema import DRAFT202012
 
 from stokehold.bulk.column_types import JSON, MAX_DEPTH
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import check_json, describe
 
@@ -171,7 +171,7 @@ def _properties(parts: Parts) -> dict[str, Any]:
 def _load(given: Any) -> dict[str, Any]:
     if isinstance(given, str | os.PathLike):
         try:
-            with Place.at(given).open() as file:
+            with Location.at(given).open() as file:
                 given = pydantic_core.from_json(file.read().decode("utf-8-sig"), allow_inf_nan=False)
         except OSError as error:
             raise InvalidRequest(f"the schema {given} cannot be read: {error.strerror or error}") from None
