@@ -130,7 +130,7 @@ def embedding(folder: Path, running: ExitStack) -> Iterator[Case]:
             input_file_id=file.id, endpoint="/v1/embeddings", completion_window="24h"
         )
         while (batch := openai.batches.retrieve(batch.id)).status not in ("completed", "failed"):
-            time.sleep(0.02)
+            time.sleep(0.005)
         answered = map(json.loads, openai.files.content(batch.output_file_id).text.splitlines())
         vectors = {line["custom_id"]: line["response"]["body"]["data"][0]["embedding"] for line in answered}
         return [vectors[text] for text in texts]
