@@ -141,3 +141,19 @@ def _warnings_are_logged():
     logging.root.setLevel(logging.WARNING)
     for handler in logging.root.handlers:
         handler.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def interpreted_kernels(monkeypatch):
+    """Triton's interpreter runs, on the CPU, every kernel and the functions that it calls."""
+    triton = pytest.importorskip("triton")
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def launch(kernel, grid):
+        return InterpretedFunction(kernel.fn)[grid]
+
+    def call(function, *args, **options):
+        return InterpretedFunction(function.fn)(*args, **options)
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", launch)
+    monkeypatch.setattr(triton.JITFunction, "__call__", call)

@@ -9,11 +9,10 @@ import pytest
 
 pytestmark = pytest.mark.vllm
 torch = pytest.importorskip("torch")
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
 pytest.importorskip("vllm")
 
-from stokehold_worker.engine.vllm import cascade  # noqa: E402
-from stokehold_worker.engine.vllm.decode import attention, single_queries  # noqa: E402
+from stokehold_worker.engine.vllm.decode import attention  # noqa: E402
 from stokehold_worker.engine.vllm.decode.groups import blocks_from, find_groups  # noqa: E402
 
 BLOCK, HEADS, CACHE_HEADS, WIDTH = 4, 6, 2, 16
@@ -39,20 +38,12 @@ def paged_attention(*, q, k, v, cu_seqlens_q, seqused_k, block_table, causal, so
     return out, lse
 
 
-def interpreted(function, *args, **options):
-    """For Triton's own functions that a kernel calls, such as `sum`."""
-    return interpreter.InterpretedFunction(function.fn)(*args, **options)
-
-
 @pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
+def on_the_cpu(monkeypatch, interpreted_kernels):
     monkeypatch.setattr(attention.flash_attn, "flash_attn_varlen_func", paged_attention, raising=False)
     monkeypatch.setattr(
         attention, "async_copy_to_gpu", lambda values, out: out.copy_(torch.from_numpy(values))
     )
-    monkeypatch.setattr(cascade, "_merge", interpreter.InterpretedFunction(cascade._merge.fn))
-    monkeypatch.setattr(single_queries, "_attend", interpreter.InterpretedFunction(single_queries._attend.fn))
-    monkeypatch.setattr(interpreter.tl.sum.__class__, "__call__", interpreted)
 
 
 def random_tree(draw, ids, depth):

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import logging
 
+import orjson
+
 from stokehold_core.jobs.requests import GenerateRequest
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_core.settings.model import ModelSettings
@@ -41,7 +43,7 @@ class Engine:
 
         assert self._engine.info.packed, "the packed path is off; the log above says why"
         packed, *ordinary = self._loop.run_until_complete(both())
-        return list(packed), [fields for fields, _ in ordinary]
+        return orjson.loads(orjson.dumps(list(packed))), [fields for fields, _ in ordinary]
 
     def counts(self):
         """How often each way to decode faster has been used, and how many requests were preempted."""

@@ -1,16 +1,16 @@
-"""Inputs as trees of tokens, and the GPU's attention over them. PyTorch stands in for FlashAttention."""
+"""Inputs as trees of tokens, and attention over them: the CPU's, and the GPU's kernel, interpreted."""
 
-from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from stokehold_worker.engine.vllm.packed.forest import Input, grow, spans_of
+from stokehold_worker.engine.vllm.packed.forest import KEY_TILE, QUERY_TILE, Input, grow, reach_of
 
 NO_TREE = np.zeros((2, 0), np.int32)
 
 
-def random_inputs(seed):
+def random_inputs(seed, scale=1):
     """Prompts that share at several depths, repeat or begin each other, with trees of any shape."""
     draw = np.random.default_rng(seed)
 
@@ -20,10 +20,10 @@ def random_inputs(seed):
             depths.append(draw.integers(max(0, depths[-1] - 1), depths[-1] + 2))
         return np.array([draw.integers(50, size=len(depths)), depths])
 
-    prompts = [draw.integers(50, size=4)]
+    prompts = [draw.integers(50, size=4 * scale)]
     for _ in range(11):
         stem = prompts[draw.integers(len(prompts))]
-        own = draw.integers(50, size=draw.choice([0, 1, 5]))
+        own = draw.integers(50, size=draw.choice([0, 1, 5 * scale]))
         prompts.append(np.append(stem[: draw.integers(1, len(stem) + 3)], own))
     return [Input(prompt, tree(), draw.choice(["", "", "other"]), draw.random() < 0.5) for prompt in prompts]
 
@@ -47,7 +47,7 @@ def test_each_token_is_scored_after_the_tokens_that_lead_to_it(seed):
     assert len(forest.ids) < len(grow(inputs, may_share=False).ids)
 
 
-def test_an_instruction_and_each_document_run_once_for_each_tenant_and_a_common_first_word_is_not_worth_it():
+def test_an_instruction_and_each_document_run_once_for_each_tenant():
     def prompt(document, question):
         return np.array([1] * 100 + [document] * 200 + [7] + [question] * 30)
 
@@ -56,38 +56,46 @@ def test_an_instruction_and_each_document_run_once_for_each_tenant_and_a_common_
     theirs = [input._replace(salt="other") for input in ours]
     assert len(grow(ours, may_share=True).ids) == 100 + 2 * 201 + 6 * 30
     assert len(grow(ours + theirs, may_share=True).ids) == 2 * (100 + 2 * 201 + 6 * 30)
-    assert len(grow([Input(prompt[300:], NO_TREE) for prompt in prompts[::2]], True).ids) == 3 * 31
+
+
+def test_a_tile_of_queries_reads_only_the_instruction_and_its_own_rows():
+    prompts = [np.array([1] * 256 + [row] * 64) for row in range(2, 102)]
+    reach = reach_of(grow([Input(prompt, NO_TREE) for prompt in prompts], may_share=True).parents)
+    *_, whole, masked = np.split(reach.key_tiles * KEY_TILE, reach.key_tile_starts[:-1])
+    assert whole.tolist() == [*range(0, 256, KEY_TILE)]
+    assert masked.tolist() == [*range(6656 - QUERY_TILE, 6656, KEY_TILE)]
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("seed", [0, 1, 2, None])
-def test_attention_by_spans_equals_attention_over_each_tokens_path(seed, monkeypatch):
-    torch, interpreter = pytest.importorskip("torch"), pytest.importorskip("triton.runtime.interpreter")
-    from stokehold_worker.engine.vllm import cascade
-    from stokehold_worker.engine.vllm.packed.attention import attend_by_spans
+@pytest.mark.parametrize(("seed", "cap"), [(0, 0), (1, 0), (2, 0), (3, 2.0)])
+def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, cap, interpreted_kernels):
+    import torch
+
+    from stokehold_worker.engine.vllm.kernels import trees
+    from stokehold_worker.engine.vllm.packed.attention import _on_cpu
     from stokehold_worker.engine.vllm.packed.sharing import Sharing
 
-    def flash(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, out=None, **_):
-        assert cu_seqlens_q[-1] == len(q) and cu_seqlens_k[-1] == len(k)
-        out, lse = torch.empty_like(q) if out is None else out, torch.empty(q.shape[1], len(q))
-        for queries, keys in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
-            scores = torch.einsum("qhw,khw->hqk", q[slice(*queries)], k[slice(*keys)])
-            assert 0 < scores.shape[1] <= max_seqlen_q and 0 < scores.shape[2] <= max_seqlen_k
-            if causal:
-                scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-            out[slice(*queries)] = torch.einsum("hqk,khw->qhw", scores.softmax(-1), v[slice(*keys)])
-            lse[:, slice(*queries)] = scores.logsumexp(-1)
-        return out, lse
-
-    monkeypatch.setattr(cascade, "_merge", interpreter.InterpretedFunction(cascade._merge.fn))
-    one_instruction = [Input(np.array([1, 2, 3, own, own]), NO_TREE) for own in range(3)]
-    forest = grow(one_instruction if seed is None else random_inputs(seed), may_share=True)
-    assert (spans_of(forest.parents)[1].places[:, 1] >= 0).any() == (seed is not None)
+    instruction = np.arange(100 * (seed % 2))  # whose tiles need no mask
+    inputs = [
+        one._replace(prompt=np.append(instruction, one.prompt)) for one in random_inputs(seed, scale=15)
+    ]
+    forest = grow(inputs, may_share=True)
+    tokens, scale = len(forest.ids), 0.5
+    assert tokens > 2 * QUERY_TILE
     torch.manual_seed(0)
-    query, key, value, output = torch.randn(4, len(forest.ids), 3, 6)
+    query, key, value = torch.randn(tokens, 8, 6).split([4, 2, 2], dim=1)  # as a fused projection gives them
+    expected = torch.empty(tokens, 4, 6)
+    for token in range(tokens):
+        keys, values = (part[path_to(forest, token)].repeat_interleave(2, dim=1) for part in (key, value))
+        scores = scale * torch.einsum("hw,khw->hk", query[token], keys)
+        weights = (cap * (scores / cap).tanh() if cap else scores).softmax(-1)
+        expected[token] = torch.einsum("hk,khw->hw", weights, values)
+
     layout = Sharing(None, lambda values: torch.tensor(values, dtype=torch.int32), 0, 0, 0)._layout(forest)
-    attend_by_spans(flash, True, None, query, key, value, output, layout)
-    for token in range(len(forest.ids)):
-        path = path_to(forest, token)
-        weights = torch.einsum("hw,khw->hk", query[token], key[path]).softmax(-1)
-        torch.testing.assert_close(output[token], torch.einsum("hk,khw->hw", weights, value[path]))
+    on_gpu, on_cpu = torch.full((2, tokens, 4, 6), torch.nan)
+    trees.attend(query, key, value, on_gpu, layout.reach, scale, cap)
+    torch.testing.assert_close(on_gpu, expected)
+    if not cap:
+        layer = SimpleNamespace(impl=SimpleNamespace(scale=scale), num_heads=4, num_kv_heads=2)
+        _on_cpu(layer)(query, key, value, on_cpu, layout)
+        torch.testing.assert_close(on_cpu, expected)

@@ -52,8 +52,6 @@ class LabelTree:
 
         has_children = np.append(np.diff(self.depths) > 0, False)
         self.branch_costs = np.bincount(self._branch_of, has_children).astype(int)  # in tokens to run
-        is_fork = np.bincount(self._parents[has_children] + 1, minlength=len(nodes) + 1)[1:] > 1
-        self.most_forks = int(self._down(is_fork[None].astype(int)).max())  # on one path, of those tokens
 
     def questions(self, most_options: int) -> Iterator[Question]:
         """The first is about the prompt alone. No question depends on another's answer."""

@@ -1,7 +1,7 @@
 """Decoding faster inside vLLM's own runner, in two ways.
 
 bursts: several steps for each pass of the scheduler    scheduler, pace ──▶ bursts, grammars ──▶ stop_strings
-sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ single_queries
+sharing: a shared prefix is attended to once            sharing, groups ──▶ attention ──▶ ../kernels
 """
 
 import logging
@@ -34,9 +34,12 @@ def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
         return
     batch_tokens, batch = _batch_limits(arguments)
     arguments.worker_cls, arguments.scheduler_cls = _WORKER, _SCHEDULER
-    # Prompts now enter once for several steps. A small model reads twice as many with no long wait.
-    if arguments.max_num_batched_tokens is None and config.get_hidden_size() <= _SMALL_MODEL_WIDTH:
+    if arguments.max_num_batched_tokens is None:
+        # The packed path takes twice vLLM's batch, which then holds a long document with all its questions.
         arguments.max_num_batched_tokens = 2 * batch_tokens
+        # Prompts now enter once for several steps, but only a small model reads as many with no long wait.
+        if config.get_hidden_size() > _SMALL_MODEL_WIDTH:
+            arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or batch_tokens
     if batch > _LARGEST_STOCK_GRAPH and not _sizes_its_own_graphs(arguments):
         arguments.cudagraph_capture_sizes = [size for size in _GRAPH_SIZES if size < batch + 32]
 

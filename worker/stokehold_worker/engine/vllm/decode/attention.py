@@ -13,9 +13,9 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.worker.gpu.buffer_utils import async_copy_to_gpu
 
-from stokehold_worker.engine.vllm.cascade import add_shared
-from stokehold_worker.engine.vllm.decode import single_queries
 from stokehold_worker.engine.vllm.decode.groups import LEVELS, Groups, Ints
+from stokehold_worker.engine.vllm.kernels import single_queries
+from stokehold_worker.engine.vllm.kernels.cascade import add_shared
 
 # Up to this many sequences leave most of a GPU idle, unless their spans are split among its processors.
 _FEW_SEQUENCES, _SPLITS = 128, 8

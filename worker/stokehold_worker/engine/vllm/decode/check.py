@@ -9,7 +9,7 @@ from vllm import SamplingParams
 from vllm.inputs import tokens_input
 
 from stokehold_worker.engine.vllm.decode.pace import FEWEST_RIDERS
-from stokehold_worker.engine.vllm.decode.single_queries import MANY_SEQUENCES
+from stokehold_worker.engine.vllm.kernels.single_queries import MANY_SEQUENCES
 
 SEQUENCES = FEWEST_RIDERS + 8  # the smallest batch that it can check
 TOKENS = 256  # more than any of them takes

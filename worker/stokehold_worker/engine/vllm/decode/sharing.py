@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from vllm.config import CUDAGraphMode
 
-from stokehold_worker.engine.vllm.decode import single_queries
 from stokehold_worker.engine.vllm.decode.attention import Plan
 from stokehold_worker.engine.vllm.decode.bursts import BurstRunner
 from stokehold_worker.engine.vllm.decode.groups import Groups, blocks_from, find_groups
+from stokehold_worker.engine.vllm.kernels import single_queries
 
 _FEWEST_SEQUENCES = 8
 _ALL = sys.maxsize  # sequences of a batch, with its padding

@@ -26,7 +26,6 @@ Prompts = dict[int, Array]  # the token ids of some inputs, by their numbers
 
 _CHOSEN = Choice(finish_reason="stop").model_dump()
 _ANY_TOKEN = np.zeros((2, 1), np.int32)  # a tree of one node, whose row tells the likeliest next tokens
-_MOST_FORKS = 12  # on a path of a label tree; attention copies a token's query for each
 _LEAST_PRUNED = 128  # tokens of a tree; a smaller one is not worth a second pass
 _TOKENS_FOR_A_REQUEST = 8  # about as many run on the packed path in the time that an ordinary request costs
 _ENTRY_BYTES = 40  # of a token and its logprob, in a result
@@ -84,7 +83,7 @@ class OnePass:
     async def _choose(self, tree: LabelTree, prompts: list[Array], call: Call) -> list[Fields | None]:
         """None for a prompt after which the model may think, and nothing if the tree does not fit."""
         room, cost = self.path.facts.max_tokens - max(map(len, prompts)), tree.branch_costs.sum()
-        if tree.most_forks > _MOST_FORKS or tree.branch_costs.max() > room:
+        if tree.branch_costs.max() > room:
             return []
         # To prune, a first pass asks for the labels' first tokens alone. The next one repeats the prompts.
         own_tokens = (sum(map(len, prompts)) - sum(map(common_length, prompts, prompts[1:]))) / len(prompts)
@@ -126,7 +125,9 @@ class OnePass:
 
         def answer(number: int) -> Fields:
             choice, entries = next(scored)
-            return _fields(choice, len(entries), params.max_tokens or 0) | {"prompt_logprobs": entries}
+            return _fields(choice, len(prompts[number]), params.max_tokens or 0) | {
+                "prompt_logprobs": entries
+            }
 
         return (answer(number) if number in prompts else None for number in range(len(inputs)))
 

@@ -1,7 +1,8 @@
-"""Writes the packed path's logprobs of a prompt as the ordinary path would, but as plain JSON values."""
+"""Writes the packed path's logprobs of a prompt as the ordinary path would, but straight to JSON."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from stokehold_worker.engine.vllm.serving import Serving
 
 _CUT_SHORT = Choice(finish_reason="length").model_dump()
 _PART_OF_A_CHARACTER = "\ufffd"
+_ENTRY = b'{"token":%b,"logprob":%b,"top":[%b]}'
 _CONTEXT = 8  # tokens before one, which settle its text
 
 
@@ -26,7 +28,7 @@ class Scorer:
     def __init__(self, serving: Serving) -> None:
         self.tokenizer, config = serving.tokens.tokenizer, serving.llm.model_config
         self._most_top: int = config.max_logprobs
-        self._name = cache(lambda token: convert_ids_list_to_tokens(self.tokenizer, [token])[0])
+        self._names = {as_id: cache(partial(self._name, as_id)) for as_id in (False, True)}
         self._name_after = partial(LogprobsProcessor._correct_decoded_token, self)
         self._eos, self._sampling = serving.llm.renderer.get_eos_token_id(), SamplingParams()
         self._sampling.update_from_generation_config(config.try_get_generation_config(), self._eos)
@@ -38,18 +40,18 @@ class Scorer:
 
     def results(
         self, params: GenerateParams, inputs: list[Any], prompts: Iterable[Array], outputs: list[Array]
-    ) -> Iterator[tuple[Fields, list[orjson.Fragment]]]:
+    ) -> Iterator[tuple[Fields, orjson.Fragment]]:
         """Each prompt's choice and logprobs. Its output has a row for what follows each of its tokens."""
-        before, entries = np.empty(0), list[orjson.Fragment]()
+        before, entries = np.empty(0), list[bytes]()
         for input, prompt, rows in zip(inputs, prompts, outputs, strict=True):
             ids, same, before = prompt.tolist(), common_length(before, prompt), prompt
             first = (
                 f"token_id:{ids[0]}" if params.return_tokens_as_token_ids else self.tokenizer.decode(ids[:1])
             )
-            entries = entries[:same] or [_encoded({"token": first, "logprob": None, "top": []})]
+            entries = entries[:same] or [_ENTRY % (orjson.dumps(first), b"null", b"")]
             new = rows[len(entries) - 1 : -1]
-            entries += map(_encoded, self._entries(params, params.prompt_logprob_count or 0, ids[1:], new))
-            yield self._choice(params, input, ids, rows[-1:]), entries
+            entries += self._entries(params, params.prompt_logprob_count or 0, ids[1:], new)
+            yield self._choice(params, input, ids, rows[-1:]), _as_list(entries)
 
     def _choice(self, params: GenerateParams, input: Any, ids: list[int], row: Array) -> Fields:
         echo = (input if isinstance(input, str) else self.tokenizer.decode(ids)) if params.echoes else ""
@@ -58,38 +60,42 @@ class Scorer:
             return choice
         token, row[0, 0] = int(row[0, 2]), row[0, 1]  # the likeliest is the one that it writes
         if params.logprob_count is not None:
-            choice["logprobs"] = self._entries(params, params.logprob_count, [token], row)
+            choice["logprobs"] = _as_list(self._entries(params, params.logprob_count, [token], row))
         if token in self._sampling.all_stop_token_ids:
             return choice | {"finish_reason": "stop", "stop_reason": None if token == self._eos else token}
         decode = partial(self.tokenizer.decode, skip_special_tokens=True)
         text = decode([*ids[-_CONTEXT:], token])[len(decode(ids[-_CONTEXT:])) :]
         return choice if text.endswith(_PART_OF_A_CHARACTER) else choice | {"text": echo + text}
 
-    def _entries(self, params: GenerateParams, top: int, ids: list[int], rows: Array) -> list[Fields]:
+    def _entries(self, params: GenerateParams, top: int, ids: list[int], rows: Array) -> list[bytes]:
         """For the last of these tokens, which have a row each."""
-        start = len(ids) - len(rows)
+        if not len(rows):
+            return []
+        start, name_of = len(ids) - len(rows), self._names[bool(params.return_tokens_as_token_ids)]
 
-        def column(tokens: list[int], logprobs: Array) -> list[Fields]:
-            names = map("token_id:{}".format if params.return_tokens_as_token_ids else self._name, tokens)
-            entries = [
-                {"token": name, "logprob": logprob, "top": []}
-                for name, logprob in zip(names, logprobs.tolist(), strict=True)
+        def column(tokens: list[int], logprobs: Array, tops: Iterable[bytes]) -> list[bytes]:
+            names = [
+                name_of(token) or orjson.dumps(self._name_after(token, ids[max(0, place - _CONTEXT) : place]))
+                for place, token in enumerate(tokens, start)
             ]
-            for place, entry in enumerate(entries, start):
-                if entry["token"].endswith(_PART_OF_A_CHARACTER):
-                    entry["token"] = self._name_after(
-                        tokens[place - start], ids[max(0, place - _CONTEXT) : place]
-                    )
-            return entries
+            numbers = orjson.dumps(logprobs.tolist())[1:-1].split(b",")
+            return [_ENTRY % fields for fields in zip(names, numbers, tops, strict=False)]
 
-        entries = column(ids[start:], rows[:, 0])
-        for rank in range(top):
-            others = column(rows[:, 2 + 2 * rank].astype(int).tolist(), rows[:, 1 + 2 * rank])
-            for entry, other in zip(entries, others, strict=True):
-                entry["top"].append(other)
-        return entries
+        ranks = [
+            column(rows[:, 2 + 2 * rank].astype(int).tolist(), rows[:, 1 + 2 * rank], repeat(b""))
+            for rank in range(top)
+        ]
+        return column(
+            ids[start:], rows[:, 0], map(b",".join, zip(*ranks, strict=True)) if top else repeat(b"")
+        )
+
+    def _name(self, as_id: bool, token: int) -> bytes | None:
+        """As JSON, or None if it depends on the tokens before."""
+        name = f"token_id:{token}" if as_id else convert_ids_list_to_tokens(self.tokenizer, [token])[0]
+        if name.endswith(_PART_OF_A_CHARACTER):
+            return None
+        return memoryview(orjson.dumps(name)).tobytes()  # a copy, without orjson's spare room
 
 
-def _encoded(entry: Fields) -> orjson.Fragment:
-    """Once, for all the prompts that share it."""
-    return orjson.Fragment(memoryview(orjson.dumps(entry)).tobytes())  # a copy, without orjson's spare room
+def _as_list(entries: list[bytes]) -> orjson.Fragment:
+    return orjson.Fragment(b"[%b]" % b",".join(entries))

@@ -1,8 +1,7 @@
 """Attention within each input of a packed batch, put in place of vLLM's. It writes no KV cache."""
 
 import itertools
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,22 +9,25 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from stokehold_worker.engine.vllm.packed.forest import Shared
+from stokehold_worker.engine.vllm.packed.forest import Reach
 from stokehold_worker.engine.vllm.packed.path import NotCovered
+
+_CPU_QUERIES = 128  # of trees, in one call
 
 
 class Layout(NamedTuple):
     """Takes the place of vLLM's attention metadata, and so marks a batch as packed."""
 
-    starts: Tensor  # of each input or span of a tree, and the end of the last
+    starts: Tensor  # of each input or tree, and the end of the last
     longest: int
     positions: Tensor
-    shared: Shared | None = None
-    most_members: int = 0
+    reach: Reach | None = None  # if a tree has forks; its paths then fit any sliding window
 
 
 # Query, key, value and output, each [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Layout], None]
+# Some queries, the keys that they see, and which sees which, unless the layer's type says that.
+Part = tuple[slice, slice | Tensor, Tensor | None]
 
 
 def replace_attention(config: Any, on_gpu: bool) -> list[Any]:
@@ -36,7 +38,7 @@ def replace_attention(config: Any, on_gpu: bool) -> list[Any]:
         raise NotCovered("it uses none of vLLM's attention layers")
     for layer in layers:
         _check_ordinary(layer)
-        attend = _flash_attention(layer) if on_gpu else _input_by_input(layer)
+        attend = _on_gpu(layer) if on_gpu else _on_cpu(layer)
         layer.impl.forward = _either(layer.impl.forward, attend)
     return layers
 
@@ -64,94 +66,78 @@ def _either(stock: Callable[..., Any], attend: Attend) -> Callable[..., Any]:
     return forward
 
 
-def _reach(layer: Any) -> tuple[int, int]:
+def _window(layer: Any) -> tuple[int, int]:
     """How many tokens before and after it a token sees. -1 is all."""
     before = layer.sliding_window - 1 if layer.sliding_window else -1
     return before, 0 if layer.attn_type == "decoder" else before
 
 
-def _flash_attention(layer: Any) -> Attend:
+def _on_gpu(layer: Any) -> Attend:
     from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
     from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    from stokehold_worker.engine.vllm.kernels import trees
 
     version = get_flash_attn_version(head_size=layer.head_size)
     if version is None or layer.dtype == torch.float32:
         raise NotCovered("FlashAttention does not support this GPU or dtype")
-    flash = partial(
-        flash_attn_varlen_func,
-        softmax_scale=layer.impl.scale,
-        softcap=getattr(layer.impl, "logits_soft_cap", 0) or 0,
-        num_splits=1,
-        fa_version=version,
-    )
-    window = list(_reach(layer)) if layer.sliding_window else None
-    return partial(attend_by_spans, flash, layer.attn_type == "decoder", window)
-
-
-def attend_by_spans(
-    flash: Callable[..., Any],
-    is_causal: bool,
-    window: list[int] | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    layout: Layout,
-) -> None:
-    """Only inputs that fit the window share a prefix, so the call over shared spans needs none."""
-    starts, longest, _, shared, most_members = layout
-    own = partial(
-        flash,
-        k=key,
-        v=value,
-        cu_seqlens_q=starts,
-        cu_seqlens_k=starts,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
-        window_size=window,
-    )
-    if shared is None:
-        own(q=query, out=output, causal=is_causal)
-        return
-    from stokehold_worker.engine.vllm.cascade import add_shared  # which needs Triton
-
-    above = partial(
-        flash,
-        k=key.index_select(0, shared.keys),
-        v=value.index_select(0, shared.keys),
-        cu_seqlens_q=shared.member_starts,
-        cu_seqlens_k=shared.key_starts,
-        max_seqlen_q=most_members,
-        max_seqlen_k=longest,
-    )
-    _, own_lse = own(q=query, out=output, causal=True, return_softmax_lse=True)
-    add_shared(above, query, output, own_lse, shared.members, shared.places)
-
-
-def _input_by_input(layer: Any) -> Attend:
-    if getattr(layer.impl, "logits_soft_cap", 0):
-        raise NotCovered("it caps its attention logits, which needs a GPU")
-    before, after = _reach(layer)
+    scale, cap = layer.impl.scale, getattr(layer.impl, "logits_soft_cap", 0) or 0
+    window = list(_window(layer)) if layer.sliding_window else None
 
     def attend(query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout) -> None:
-        path = torch.arange(0)  # from a tree's root to the end of the span
-        for start, end in itertools.pairwise(layout.starts.tolist()):
-            seen: Any = slice(start, end)
-            visible, past = None, 0
-            if layout.shared:
-                past = int(layout.positions[start])
-                path = torch.cat([path[:past], torch.arange(start, end)])
-            if past:
-                seen, visible = path, torch.ones(end - start, len(path), dtype=torch.bool).tril_(past)
-            elif layer.sliding_window and end - start > layer.sliding_window:
-                visible = torch.ones(end - start, end - start, dtype=torch.bool).tril_(after).triu_(-before)
+        if layout.reach:
+            trees.attend(query, key, value, output, layout.reach, scale, cap)
+            return
+        flash_attn_varlen_func(
+            q=query,
+            k=key,
+            v=value,
+            out=output,
+            cu_seqlens_q=layout.starts,
+            cu_seqlens_k=layout.starts,
+            max_seqlen_q=layout.longest,
+            max_seqlen_k=layout.longest,
+            causal=layer.attn_type == "decoder",
+            window_size=window,
+            softmax_scale=scale,
+            softcap=cap,
+            num_splits=1,
+            fa_version=version,
+        )
+
+    return attend
+
+
+def _on_cpu(layer: Any) -> Attend:
+    if getattr(layer.impl, "logits_soft_cap", 0):
+        raise NotCovered("it caps its attention logits, which needs a GPU")
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout) -> None:
+        parts = _parts_of_trees(layout.reach, len(query)) if layout.reach else _inputs(layer, layout.starts)
+        for queries, keys, is_seen in parts:
             attended = torch.nn.functional.scaled_dot_product_attention(
-                *(part.transpose(0, 1)[None] for part in (query[start:end], key[seen], value[seen])),
-                attn_mask=visible,
-                is_causal=visible is None and layer.attn_type == "decoder",
+                *(part.transpose(0, 1)[None] for part in (query[queries], key[keys], value[keys])),
+                attn_mask=is_seen,
+                is_causal=is_seen is None and layer.attn_type == "decoder",
                 scale=layer.impl.scale,
                 enable_gqa=layer.num_heads != layer.num_kv_heads,
             )
-            output[start:end] = attended[0].transpose(0, 1)
+            output[queries] = attended[0].transpose(0, 1)
 
     return attend
+
+
+def _inputs(layer: Any, starts: Tensor) -> Iterator[Part]:
+    before, after = _window(layer)
+    for start, end in itertools.pairwise(starts.tolist()):
+        is_seen = None
+        if layer.sliding_window and end - start > layer.sliding_window:
+            is_seen = torch.ones(end - start, end - start, dtype=torch.bool).tril_(after).triu_(-before)
+        yield slice(start, end), slice(start, end), is_seen
+
+
+def _parts_of_trees(reach: Reach, tokens: int) -> Iterator[Part]:
+    for start in range(0, tokens, _CPU_QUERIES):
+        end, last = min(start + _CPU_QUERIES, tokens), reach.last_descendants
+        queries, keys = torch.arange(start, end)[:, None], torch.nonzero(last[:end] >= start)[:, 0]
+        yield slice(start, end), keys, (keys <= queries) & (queries <= last[keys])

@@ -6,7 +6,6 @@ ids of a tree of tokens that may follow, and then their depths in that tree.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +13,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[Any]
 
-# A token attends to each shared span above it in a part of its own, which costs about a sixteenth of running
-# it. So a span is shared only if it is that much of what is left of its inputs.
-_LEAST_SHARE = 1 / 16
-_MOST_SPANS_IN_A_PROMPT = 4
-_LEVELS_IN_STEPS_OF = 4  # the kernel that merges the parts is compiled for each number of them
+QUERY_TILE, KEY_TILE = 64, 32  # tokens that the GPU attends with, and to, at a time
 
 
 class Input(NamedTuple):
@@ -48,12 +43,13 @@ def common_length(one: Ints, other: Ints) -> int:
 
 def grow(inputs: Sequence[Input], may_share: bool) -> Forest:
     order = sorted(range(len(inputs)), key=lambda index: (inputs[index].salt, inputs[index].prompt.tobytes()))
-    reused = _reused([inputs[index] for index in order]) if may_share else [0] * len(order)
     id_parts, position_parts, scored = [], [], [np.empty(0, int)] * len(inputs)
-    ends, size = np.empty(len(inputs), int), 0
+    ends, size, before = np.empty(len(inputs), int), 0, None
     path = np.empty(max(len(input.prompt) for input in inputs), int)  # where the current prompt's tokens lie
-    for index, start in zip(order, reused, strict=True):
-        prompt, (tree_ids, depths), _, scores_prompt = inputs[index]
+    for index in order:
+        prompt, (tree_ids, depths), salt, scores_prompt = inputs[index]
+        start = common_length(before.prompt, prompt) if may_share and before and before.salt == salt else 0
+        before = inputs[index]
         tree_start = size + len(prompt) - start
         path[start : len(prompt)] = np.arange(size, tree_start)
         id_parts += [prompt[start:], tree_ids]
@@ -77,65 +73,38 @@ def grow(inputs: Sequence[Input], may_share: bool) -> Forest:
     )
 
 
-def _reused(inputs: list[Input]) -> list[int]:
-    """For each of these sorted inputs, how many tokens it takes from the one before."""
-    common = np.zeros(len(inputs), int)
-    for index, (before, input) in enumerate(pairwise(inputs), 1):
-        common[index] = common_length(before.prompt, input.prompt) if before.salt == input.salt else 0
-    lengths = np.array([len(input.prompt) + input.tree.shape[1] for input in inputs])
-    reused = np.zeros(len(inputs), int)
-    groups = [(0, len(inputs), 0, 0)]  # first and end input, the tokens that they share, in how many spans
-    while groups:
-        first, end, shared, spans = groups.pop()
-        if end - first < 2 or spans == _MOST_SPANS_IN_A_PROMPT:
-            continue
-        fork = common[first + 1 : end].min()
-        if fork > shared and fork - shared >= _LEAST_SHARE * (lengths[first:end].mean() - shared):
-            reused[first + 1 : end], shared, spans = fork, fork, spans + 1
-        cuts = (first + 1 + np.flatnonzero(common[first + 1 : end] == fork)).tolist()
-        groups += [(*part, shared, spans) for part in zip([first, *cuts], [*cuts, end], strict=True)]
-    return reused.tolist()  # type: ignore[no-any-return]
-
-
 def _parents(positions: Ints) -> Ints:
     keys = positions.astype(np.int64) * len(positions) + np.arange(len(positions))
     order = keys.argsort()
     return np.where(positions > 0, order[keys[order].searchsorted(keys - len(positions)) - 1], -1)
 
 
-class Shared(NamedTuple):
-    """The spans that have others below them. Each is a sequence of FlashAttention's second call."""
+class Reach(NamedTuple):
+    """What attention needs to know of the trees."""
 
-    keys: Any  # the spans' tokens, span after span
-    key_starts: Any
-    members: Any  # the tokens below each span, span after span
-    member_starts: Any
-    places: Any  # for each token and each span above it, its place in `members`, or -1
+    last_descendants: Any  # of each token, or the token itself; padded with -1 to whole tiles
+    # For each tile of queries in turn, two lists: the tiles of keys that all its queries see whole, and the
+    # others that it sees any of.
+    key_tiles: Any
+    key_tile_starts: Any
 
 
-def spans_of(parents: Ints) -> tuple[Ints, Shared | None]:
-    """Cuts the trees at their forks. Gives each span's start and the last one's end, and what they share."""
-    children = np.bincount(parents + 1, minlength=len(parents) + 1)
-    begins = (parents < 0) | (parents != np.arange(len(parents)) - 1) | (children[parents + 1] > 1)
-    starts = np.append(np.flatnonzero(begins), len(parents))
-    span_of = np.append(begins.cumsum() - 1, -1)
-    above = np.append(span_of[parents[begins]], -1)
-    levels = [above[span_of[:-1]]]
-    if levels[0].max() < 0:
-        return starts, None
-    while len(levels) % _LEVELS_IN_STEPS_OF or above[levels[-1]].max() >= 0:
-        levels.append(above[levels[-1]])
-    table = np.column_stack(levels)
-    tokens, level = np.nonzero(table >= 0)
-    order = table[tokens, level].argsort(kind="stable")
-    places = np.full(table.shape, -1)
-    places[tokens[order], level[order]] = np.arange(len(order))
-    members = np.bincount(table[tokens, level], minlength=len(starts) - 1)
-    is_shared = members > 0
-    return starts, Shared(
-        keys=np.flatnonzero(is_shared[span_of[:-1]]),
-        key_starts=np.append(0, np.diff(starts)[is_shared].cumsum()),
-        members=tokens[order],
-        member_starts=np.append(0, members[is_shared].cumsum()),
-        places=places,
+def reach_of(parents: Ints) -> Reach:
+    tokens = np.arange(len(parents))
+    last = np.append(tokens, -1)
+    np.maximum.at(last, parents, tokens)  # each token's last child; the roots go to the spare place
+    last = last[:-1]
+    while not np.array_equal(last, further := last[last]):
+        last = further
+    last = np.pad(last, (0, -len(last) % KEY_TILE), constant_values=-1)
+
+    first_queries, first_keys, by_tile = (
+        tokens[::QUERY_TILE, None],
+        tokens[::KEY_TILE],
+        last.reshape(-1, KEY_TILE),
     )
+    last_queries = first_queries + QUERY_TILE - 1
+    sees_any = (first_keys <= last_queries) & (first_queries <= by_tile.max(1))
+    sees_all = (first_keys + KEY_TILE <= first_queries) & (last_queries <= by_tile.min(1))
+    lists = np.hstack([sees_all, sees_any & ~sees_all]).reshape(-1, len(first_keys))
+    return Reach(last, np.flatnonzero(lists) % len(first_keys), np.append(0, lists.sum(1).cumsum()))

@@ -15,7 +15,7 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 from stokehold_worker.engine.vllm.packed.attention import Layout
 from stokehold_worker.engine.vllm.packed.batcher import Head, Heads
 
-_LOGITS_AT_ONCE = 2**26  # which take 640 MiB; vLLM has left its sampler more than that
+_LOGITS_AT_ONCE = 2**27  # which take 256 MiB, and a few times that on a CPU; vLLM leaves its sampler more
 
 
 class Batch(NamedTuple):
@@ -75,11 +75,11 @@ class Model:
         step = max(1, _LOGITS_AT_ONCE // self._config.model_config.get_vocab_size())
         for first in range(0, len(sources), step):
             logits = self._module.compute_logits(hidden[sources[first : first + step]])
-            logprobs = logits.log_softmax(-1, dtype=torch.float32)
-            rows = (places - first).clamp(0, len(logprobs) - 1)
-            found = torch.where(places >= first, logprobs[rows, targets], found)
-            values, ids = logprobs.max(-1, keepdim=True) if top == 1 else logprobs.topk(top)
-            likeliest.append(torch.stack([values, ids.float()], -1).flatten(1))
+            highest, ids = logits.max(-1, keepdim=True) if top <= 1 else logits.topk(top)
+            log_total = _log_total(logits, highest[:, :1], ids[:, :1])
+            rows = (places - first).clamp(0, len(logits) - 1)
+            found = torch.where(places >= first, logits[rows, targets] - log_total[rows, 0], found)
+            likeliest.append(torch.stack([highest - log_total, ids.float()], -1)[:, :top].flatten(1))
         return torch.cat([found[:, None], torch.cat(likeliest)[places]], 1)
 
     def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -108,6 +108,15 @@ class Model:
         )
         metadata.build_pooling_cursor(sizes.numpy(), sizes, device)
         return metadata
+
+
+def _log_total(logits: Tensor, some: Tensor, their_ids: Tensor) -> Tensor:
+    """Each row's log-sum-exp, in float32. On a GPU, vLLM's kernel finds it with no copy of the logits."""
+    if not logits.is_cuda:
+        return logits.float().logsumexp(-1, keepdim=True)
+    from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
+
+    return some - compute_token_logprobs(logits, their_ids.contiguous())  # type: ignore[no-any-return]
 
 
 def sample_batch(lengths: list[int]) -> Batch:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stokehold_worker.engine.vllm.packed.attention import Layout
 from stokehold_worker.engine.vllm.packed.batcher import Head
-from stokehold_worker.engine.vllm.packed.forest import Forest, Input, Ints, Shared, grow, spans_of
+from stokehold_worker.engine.vllm.packed.forest import Forest, Input, Ints, Reach, grow, reach_of
 from stokehold_worker.engine.vllm.packed.model import Batch, Model
 
 _LEAST_SAVED_SHARE = 1 / 16
@@ -61,15 +61,9 @@ class Sharing:
         return [part[:, : 1 + 2 * (head.top or 0)].flatten() for part, (_, head) in by_head]
 
     def _layout(self, forest: Forest) -> Layout:
-        starts, shared = spans_of(forest.parents)
-        layout = Layout(self.upload(starts), _longest(starts), self.upload(forest.positions))
-        if shared is None:
-            return layout
-        on_device = Shared(*map(self.upload, shared))
-        if np.all(np.diff(shared.members) == 1):  # as below one instruction; no layer need copy their queries
-            on_device = on_device._replace(members=slice(int(shared.members[0]), int(shared.members[-1]) + 1))
-        return layout._replace(shared=on_device, most_members=_longest(shared.member_starts))
-
-
-def _longest(starts: Ints) -> int:
-    return max(2, int(np.diff(starts).max()))  # with 1, FlashAttention 2 takes its way for decoding
+        tokens, parents = np.arange(len(forest.ids)), forest.parents
+        starts = np.append(tokens[parents < 0], len(tokens))
+        longest = max(2, int(np.diff(starts).max()))  # with 1, FlashAttention 2 takes its way for decoding
+        has_forks = np.any((parents >= 0) & (parents != tokens - 1))
+        reach = Reach(*map(self.upload, reach_of(parents))) if has_forks else None
+        return Layout(self.upload(starts), longest, self.upload(forest.positions), reach)

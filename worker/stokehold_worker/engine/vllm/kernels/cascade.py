@@ -15,8 +15,7 @@ def add_shared(
     `attend` is FlashAttention, given those spans, and `members` are its queries. `places` has each query's
     place among them at each level, or -1. Outputs are [query, head, width], and log-sum-exps [head, query].
     """
-    queries = query[members] if isinstance(members, slice) else query.index_select(0, members)
-    shared, shared_lse = attend(q=queries, causal=False, return_softmax_lse=True)
+    shared, shared_lse = attend(q=query.index_select(0, members), causal=False, return_softmax_lse=True)
     (sequences, levels), (_, heads, width) = places.shape, own.shape
     strides = own_lse.stride(0), shared_lse.stride(0)
     padded = triton.next_power_of_2(heads), triton.next_power_of_2(width)

@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from stokehold_worker.engine.vllm.kernels.softmax import add_tile, begin, finish
+
 # Measured on an H200, where both read about 4 TB/s. Five stages keep two tiles in flight.
 _FOR_WHOLE_SEQUENCES = {"TILE": 64, "num_warps": 2, "num_stages": 5}
 _FOR_ENDS = {"TILE": 32, "num_warps": 1, "num_stages": 5}  # what is left after a shared prefix is shorter
@@ -62,10 +64,7 @@ def _attend(  # type: ignore[no-untyped-def]
     in_row = head[:, None] * WIDTH + column
     queries = tl.load(query + sequence * query_stride + in_row, mask=is_head[:, None], other=0.0)
 
-    # The softmax runs along, with its weights relative to the highest score so far.
-    highest = tl.full([PADDED_GROUP], float("-inf"), tl.float32)
-    total = tl.zeros([PADDED_GROUP], tl.float32)
-    weighted = tl.zeros([PADDED_GROUP, WIDTH], tl.float32)
+    highest, total, weighted = begin(PADDED_GROUP, WIDTH)
     for start in range(0, length, TILE):
         token = start + tl.arange(0, TILE)
         is_token = token < length
@@ -73,13 +72,9 @@ def _attend(  # type: ignore[no-untyped-def]
         slot = block * block_stride + token % BLOCK_SIZE * TOKEN_STRIDE + cache_head * HEAD_STRIDE
         key = tl.load(keys + slot[:, None] + column, mask=is_token[:, None], other=0.0)
         value = tl.load(values + slot[:, None] + column, mask=is_token[:, None], other=0.0)
-        scores = tl.where(is_token[None, :], tl.dot(queries, tl.trans(key)) * scale, float("-inf"))
-        before, highest = highest, tl.maximum(highest, tl.max(scores, 1))
-        weights, shrinking = tl.exp(scores - highest[:, None]), tl.exp(before - highest)
-        total = total * shrinking + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * shrinking[:, None])
+        scores = tl.where(is_token[None, :], tl.dot(queries, tl.trans(key)), float("-inf"))
+        highest, total, weighted = add_tile(highest, total, weighted, scores, scale, value)
 
-    total = tl.maximum(total, 1.0)  # it is less only for padding, which has no tokens
-    attended = (weighted / total[:, None]).to(output.dtype.element_ty)
+    attended, log_total = finish(highest, total, weighted)
     tl.store(output + sequence * tl.num_programs(0) * GROUP * WIDTH + in_row, attended, mask=is_head[:, None])
-    tl.store(lse + head * tl.num_programs(1) + sequence, highest + tl.log(total), mask=is_head)
+    tl.store(lse + head * tl.num_programs(1) + sequence, log_total, mask=is_head)
