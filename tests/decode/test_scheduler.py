@@ -171,6 +171,26 @@ def test_bursts_are_short_until_interactive_requests_have_long_been_gone(start, 
     assert steps_now() >= 12
 
 
+def test_slow_steps_take_no_bursts_beside_an_interactive_request_until_they_have_become_quick(
+    start, monkeypatch
+):
+    def new_bursts():
+        before = len(engine.bursts)
+        for _ in range(8):
+            engine.step()
+        return [burst.steps for burst in engine.bursts[before:]]
+
+    engine, clock = start(step_seconds=0.06), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("stokehold_worker.engine.vllm.decode.pace.time", clock)
+    crowd(engine, 30)
+    assert new_bursts()
+    engine.add("it", prompt(0), max_tokens=100, priority=URGENT)
+    engine.model.step_seconds = 0.005
+    assert not new_bursts()
+    clock.monotonic = lambda: 6
+    assert new_bursts()[-1] >= 4
+
+
 def test_short_answers_waste_few_steps(start):
     engine = start(step_seconds=0.001)
     for number in range(600):
