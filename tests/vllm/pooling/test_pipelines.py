@@ -118,6 +118,13 @@ def test_what_vllm_cannot_follow_is_named(read, files, reason):
     assert reason in pipelines.obstacle(*read(**files))
 
 
+@pytest.mark.parametrize("engine", [{"convert": "auto"}, {"model_impl": "auto"}, {"chat_template": None}])
+def test_an_argument_at_its_default_leaves_an_encoder_its_mean_pooling(read, engine):
+    pipeline, _ = read(engine=engine)
+    pipelines.add_arguments(pipeline, table := {})
+    assert table["pooler_config"]["seq_pooling_type"] == "MEAN"
+
+
 def test_the_operators_own_pooling_wins(read):
     engine = {"pooler_config": '{"pooling_type": "CLS", "use_activation": true}'}
     pipeline, model = read(Pooling={"pooling_mode_max_tokens": True}, engine=engine)

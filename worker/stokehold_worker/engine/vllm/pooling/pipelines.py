@@ -78,7 +78,8 @@ def obstacle(pipeline: Pipeline, model: ModelSettings) -> str | None:
 
 def is_set_up_by_hand(model: ModelSettings) -> bool:
     """Whether the operator has told vLLM what the model is."""
-    given = {*model.engine, *model.engine.get("hf_overrides", ()), *model.engine.get("pooler_config", ())}
+    tables = (model.engine, model.engine.get("hf_overrides", {}), model.engine.get("pooler_config", {}))
+    given = {key for table in tables for key, value in table.items() if value not in (None, "auto")}
     telling = {"architectures", "chat_template", "convert", "model_impl", *_POOLING_KEYS}
     return bool(given & telling) or model.engine.get("runner") == "generate"
 
