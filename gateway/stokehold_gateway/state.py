@@ -22,7 +22,7 @@ from stokehold_gateway.sweeper import Sweeper
 
 class Gateway:
     def __init__(self, fleet: Fleet, redis_url: str, data_dir: Path) -> None:
-        self.redis_url, self.data_dir = redis_url, data_dir
+        self.data_dir = data_dir
         self.session = RedisSession(redis_url, self.job_options)
         self.store = self.session.store
         self.sweeper = Sweeper(self.store)

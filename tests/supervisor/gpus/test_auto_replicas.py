@@ -216,7 +216,7 @@ def test_a_pooling_model_that_cannot_be_packed_gets_more_replicas_once_that_show
 
     async def choices():
         async with Store(redis_server.url) as store:
-            context = Context(redis_server.url, store)
+            context = Context(store)
             boss = supervisor.Supervisor(FleetFile(source="", version="", fleet=fleet), (), context, tmp_path)
             first = [replica.placement.choice for replica in boss.replicas]
             running = asyncio.create_task(boss.run(checks_names=True))

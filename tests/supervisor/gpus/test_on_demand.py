@@ -86,7 +86,7 @@ def test_a_sleeper_is_unloaded_when_the_host_has_no_memory_for_the_next(
 
     async def loaded_after(turns):
         async with Store(redis_server.url) as store, asyncio.TaskGroup() as tasks:
-            context = Context(redis_server.url, store)
+            context = Context(store)
             tasks.create_task(notify_often(context))
             placements = place(list(Fleet(models=tables).models.values()), [])
             workers = ReplicaSet([replace(one, weight_bytes=1) for one in placements], context)

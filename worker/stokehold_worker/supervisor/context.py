@@ -9,8 +9,8 @@ REDIS_PATIENCE_SECONDS = 2
 
 
 class Context:
-    def __init__(self, redis_url: str, store: Store) -> None:
-        self.redis_url, self.store = redis_url, store
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self.changes = Changes()
         self.redis_answers = False
         self.stopping = False

@@ -14,15 +14,27 @@ from stokehold_core.services.metrics import CONTENT_TYPE, as_text, fleet_metrics
 from stokehold_worker.supervisor.context import Context
 from stokehold_worker.supervisor.replica import Replica
 
-Answer = tuple[HTTPStatus, bytes]
-
 
 class Probes:
     def __init__(self, replicas: Sequence[Replica], context: Context) -> None:
         self._replicas, self._context = replicas, context
 
-    async def answer(self, path: str) -> Answer:
-        match path:
+    @asynccontextmanager
+    async def at(self, address: tuple[str, int]) -> AsyncIterator[None]:
+        runner = web.ServerRunner(web.Server(self._answer, access_log=None), shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, *address).start()
+        except OSError as error:
+            host, port = address
+            raise InvalidRequest(f"probes cannot listen on {host}:{port}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        match request.path:
             case "/alive":  # an answer shows that the supervisor's loop runs; it restarts workers itself
                 return _verdict([])
             case "/started":
@@ -31,8 +43,8 @@ class Probes:
                 away = [] if self._context.redis_answers else ["Redis does not answer"]
                 return _verdict(away + self._problems(lambda r: r.status().state in ("ready", "asleep")))
             case "/metrics":
-                return HTTPStatus.OK, await self._metrics()
-        return HTTPStatus.NOT_FOUND, b"the paths are /started, /ready, /alive and /metrics\n"
+                return web.Response(body=await self._metrics(), headers={"Content-Type": CONTENT_TYPE})
+        raise web.HTTPNotFound(text="the paths are /started, /ready, /alive and /metrics\n")
 
     def _problems(self, good: Callable[[Replica], object]) -> list[str]:
         """Names the workers of each model for which no replica is `good`."""
@@ -47,9 +59,9 @@ class Probes:
         return await fleet + engines
 
 
-def _verdict(problems: list[str]) -> Answer:
+def _verdict(problems: list[str]) -> web.Response:
     status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
-    return status, "".join(f"{line}\n" for line in problems or ["ok"]).encode()
+    return web.Response(status=status, text="".join(f"{line}\n" for line in problems or ["ok"]))
 
 
 def _by_worker(texts: Mapping[str, str]) -> bytes:
@@ -61,21 +73,3 @@ def _by_worker(texts: Mapping[str, str]) -> bytes:
             joined = families.setdefault(family.name, family)
             joined.samples += [one._replace(labels=one.labels | {"worker": worker}) for one in samples]
     return as_text(*families.values())
-
-
-@asynccontextmanager
-async def serving(probes: Probes, address: tuple[str, int]) -> AsyncIterator[None]:
-    async def respond(request: web.BaseRequest) -> web.Response:
-        status, body = await probes.answer(request.path)
-        return web.Response(status=status, body=body, headers={"Content-Type": CONTENT_TYPE})
-
-    runner = web.ServerRunner(web.Server(respond, access_log=None), shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, *address).start()
-    except OSError as error:
-        raise InvalidRequest(f"probes cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        await runner.cleanup()

@@ -219,7 +219,7 @@ class Replica:
         context, began = self._context, time.monotonic()
         withheld = list(self._failures.withheld)
         assignment = Assignment(
-            name=self.name, redis_url=context.redis_url, model=model, paused=paused, withheld=withheld
+            name=self.name, redis_url=context.store.url, model=model, paused=paused, withheld=withheld
         )
         if withheld:
             self._log.warning("%s", self._failures.handicap)

@@ -56,16 +56,14 @@ def supervise(
 
     async def run() -> int:
         async with AsyncExitStack() as resources:
-            context = Context(redis_url, await resources.enter_async_context(Store(redis_url)))
+            context = Context(await resources.enter_async_context(Store(redis_url)))
             check_supported(redis_url)
             given = file or await wait_for_offer(context.store)
             supervisor = Supervisor(given, only, context, data_dir or connection.data_dir())
             if probe_address:
-                from stokehold_worker.supervisor.probes import Probes, serving
+                from stokehold_worker.supervisor.probes import Probes
 
-                await resources.enter_async_context(
-                    serving(Probes(supervisor.replicas, context), probe_address)
-                )
+                await resources.enter_async_context(Probes(supervisor.replicas, context).at(probe_address))
             return await supervisor.run(checks_names=bool(file) and not is_roll)
 
     try:
