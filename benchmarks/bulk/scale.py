@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -25,7 +26,7 @@ from benchmarks.support.common import Report, running_fleet
 from stokehold.bulk.batch import IDENTITY
 from stokehold.bulk.places import Location
 from stokehold.bulk.sending.rows import Rows, Target
-from stokehold.bulk.sending.sorting import DiskSort
+from stokehold.bulk.sending.sorting import sort_on_disk
 from stokehold.bulk.sinks.output import Mode, Output
 from stokehold.bulk.sinks.parquet import ParquetSink
 from stokehold.bulk.steps.answers import hashes_of
@@ -72,22 +73,23 @@ def update(rows: int, *, equal: bool) -> tuple[float, float]:
     return cost.peak_megabytes, cost.cpu_seconds
 
 
+def packed(asks: Any) -> bytes:
+    return orjson.dumps(asks) + b"\n"
+
+
 def sort(rows: int, size: int) -> tuple[float, float]:
     """Prompts of `size` bytes, in groups of four that share all but their ends, and lie far apart."""
-    work = SimpleNamespace(
-        pack=lambda rows: list(map(str.encode, rows.inputs)), unpack=lambda text: (text.decode(), None)
-    )
     groups, step, identity = rows // 4, min(ROWS, BYTES // size), pa.schema(IDENTITY)
+
+    def rows_from(start: int) -> Rows:
+        numbers = range(start, min(rows, start + step))
+        asks: list[Any] = [[(f"{number % groups:<{size}}{number}", None)] for number in numbers]
+        carried = pa.table([["in"] * len(numbers), numbers], schema=identity)
+        return Rows(Target("m", "generate"), carried, asks, np.full(len(numbers), size))
+
     with tempfile.TemporaryDirectory() as folder:
-        sorting = DiskSort(Path(folder), work)
-        for start in range(0, rows, step):
-            numbers = range(start, min(rows, start + step))
-            prompts = [f"{number % groups:<{size}}{number}" for number in numbers]
-            carried = pa.table([["in"] * len(numbers), numbers], schema=identity)
-            sorting.add(Rows(Target("m", "generate"), carried, prompts, np.full(len(numbers), size)))
-        sorting.sort()
         count = changes = last = 0
-        for piece in sorting.read():
+        for piece in sort_on_disk(map(rows_from, range(0, rows, step)), Path(folder), packed, orjson.loads):
             group = piece.table["row"].to_numpy() % groups
             count, changes = count + len(piece), changes + np.count_nonzero(np.diff(group, prepend=last))
             last = group[-1]

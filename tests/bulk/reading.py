@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from stokehold.bulk.batch import through, with_columns
 from stokehold.bulk.builder import Pipeline, sink_for
 from stokehold.bulk.builder.inputs import parse_options
-from stokehold.bulk.sending.rows import Rows, gathered
+from stokehold.bulk.sending.planner import gathered
+from stokehold.bulk.sending.rows import Rows
 from stokehold.bulk.served import Served
 from stokehold.bulk.steps.select import Checksums
 
@@ -37,7 +38,7 @@ class Input:
     def _prepared(self, batch):
         rows = self._model.questions[0].prepare(batch)
         table = with_columns(batch.table, rows.table.select(["error"]))
-        return Rows(rows.target, table, rows.inputs, rows.sizes)
+        return Rows(rows.target, table, rows.asks, rows.sizes)
 
 
 def open_input(path, room=None, **options):
@@ -48,8 +49,9 @@ def rows_of(input):
     """In the input's order. Each row has its kept columns, and its `input` or its `error`."""
     rows = []
     for piece in input.left_to_do():
-        for row, value in zip(piece.table.to_pylist(), piece.inputs, strict=True):
-            error = row.pop("error")
+        for row, asks in zip(piece.table.to_pylist(), piece.asks, strict=True):
+            error, prompts = row.pop("error"), [prompt for prompt, _ in asks]
+            value = prompts if len(prompts) > 1 else prompts[0]
             rows.append(row | ({"error": error} if error else {"input": value}))
     return rows
 

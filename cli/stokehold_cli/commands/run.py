@@ -132,7 +132,7 @@ def run(
     options = {name: value for name, value in context.params.items() if name in names}
     options |= {"keep": ",".join(keep or ()), "params": (params, fields_of(param))}
     with Client(redis_url, data_dir=data_dir) as client, _progress(update) as on_progress:
-        summary = client.run(input, output, fleet=fleet, on_progress=on_progress, **options)
+        summary = client.run(input, output, on_progress=on_progress, **options)
     if as_json:
         show_json(summary.model_dump(exclude={"total", "waiting", *([] if preview else ["preview"])}))
     elif summary.preview:

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from stokehold.bulk.interrupts import until_either_ends
+from stokehold.bulk.interrupts import alongside
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.run import Run
 from stokehold.bulk.sinks.output import Mode, Output
 from stokehold.bulk.sources import jsonl_cells
@@ -42,7 +43,7 @@ async def check_batch(session: Session, url: str, *, endpoint: str) -> BatchChec
 
 
 def _check(url: str, endpoint: str, models: Mapping[str, Registration]) -> BatchCheck:
-    check, place = BatchCheck(), Place.at(url)
+    check, place = BatchCheck(), Location.at(url)
     faults: dict[int | str, BadLine] = {}  # by line
     try:
         for cells in jsonl_cells(place):
@@ -75,11 +76,15 @@ async def run_batch(
     session: Session, input: str, output: str, options: RunOptions, notify: OnProgress, stop: asyncio.Event
 ) -> RunSummary:
     """The batch's own lease keeps other runners out. `stop` makes the rows so far the output."""
-    sink = await asyncio.to_thread(lambda: Output(Place.at(output), Mode(locked=False)))
+
+    async def interrupt() -> None:
+        await stop.wait()
+        raise InterruptedError
+
+    sink = await asyncio.to_thread(lambda: Output(Location.at(output), Mode(locked=False)))
     if not stop.is_set():
-        running = asyncio.create_task(Run(session, sink, options, notify).to_the_end(input, is_batch=True))
-        await until_either_ends(running, asyncio.create_task(stop.wait()))
-        if not running.cancelled():
-            return running.result()
+        with suppress(InterruptedError):
+            run = Run(input, sink, options, notify).on(session, {None: None}, is_batch=True)
+            return await alongside(run, interrupt())
     tally = await asyncio.to_thread(sink.gather)
     return RunSummary(rows=tally.rows, ok=tally.ok, failed=tally.failed)

@@ -14,8 +14,9 @@ from stokehold.bulk.builder import Pipeline
 from stokehold.bulk.builder.inputs import columns_read
 from stokehold.bulk.cells import find, spellings_of
 from stokehold.bulk.column_types import JSON, MISFIT, free_name
-from stokehold.bulk.launch import Launch
+from stokehold.bulk.launch import launch
 from stokehold.bulk.options import RunOptions
+from stokehold.bulk.run import Run
 from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.link import Link
@@ -39,8 +40,7 @@ async def map_table(
     on_progress: OnProgress,
     given: dict[str, Any],
 ) -> Any:
-    columns, fleet_file = _columns(table), given.pop("fleet", None)
-    options = RunOptions.of(given)
+    columns, options = _columns(table), RunOptions.of(given)
     for name in options.model_fields_set.intersection(_ONLY_FOR_FILES):
         raise InvalidRequest(f"{name} is an option of run, not of map")
     for name in (name for name in options.keep if not find(name, columns)):
@@ -48,16 +48,15 @@ async def map_table(
     rows = await asyncio.to_thread(_as_input, _select(table, columns_read(options, columns)))
     sink, bar = TableSink("map"), _ProgressBar(progress, on_progress)
     # The table's own columns are put beside the answers afterwards, and so never leave their library.
-    launch = Launch(rows, sink, options.model_copy(update={"keep": ()}), fleet_file, bar.show)
+    run = Run(rows, sink, options.model_copy(update={"keep": ()}), bar.show)
     try:
-        summary = await launch.to_the_end(link, stacks)
+        summary = await launch(run, link, stacks)
         bar.show(summary)
     finally:
         bar.close()
     _warn_of(summary)
-    assert launch.run.pipeline
     kept = spellings_of(options.keep, columns) or columns
-    return await asyncio.to_thread(_with_answers, table, kept, sink.table(), launch.run.pipeline)
+    return await asyncio.to_thread(_with_answers, table, kept, sink.table(), run.pipeline)
 
 
 def _warn_of(summary: RunSummary) -> None:

@@ -1,7 +1,7 @@
 """Stopping a run cleanly."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,14 +20,21 @@ def shield(work: Awaitable[T]) -> asyncio.Future[T]:
     return asyncio.shield(future)
 
 
-async def until_either_ends(*tasks: asyncio.Future[Any]) -> None:
-    """The other is cancelled, and has cleaned up."""
+async def alongside(main: Awaitable[T], *others: Coroutine[Any, Any, object]) -> T:
+    """The others run until `main` ends. The first error in any ends them all, and is raised as it is."""
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        async with asyncio.TaskGroup() as group:
+            tasks = list(map(group.create_task, others))
+            result = await main
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        raise _first_of(errors) from None
+    return result
+
+
+def _first_of(error: BaseException) -> BaseException:
+    return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def blocking_to_the_end(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -73,7 +73,7 @@ class FunctionOptions(Strict):
 
 
 class ModelOptions(Strict):
-    """docs/bulk.md describes each."""
+    """`stokehold run --help` describes each."""
 
     model: str | None = None
     task: Kind | None = None
@@ -141,9 +141,10 @@ class ModelOptions(Strict):
 
 
 class RunOptions(Strict):
-    """docs/bulk.md describes each. A plain run has one step, with no name."""
+    """`stokehold run --help` describes each. A plain run has one step, with no name."""
 
     steps: Mapping[str, ModelOptions | FunctionOptions] = Field(default_factory=lambda: {"": ModelOptions()})
+    fleet: Any = None
 
     keep: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
     format: Format | None = None

@@ -29,6 +29,8 @@ _CHAT_MARGIN = 8  # tokens: a text's ends may be split otherwise inside a chat t
 _SHAPE_A_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens", "lora")
 _PROBE = "a"
 
+Names = Mapping[str | None, str | None]  # a stack's name for each model that the steps name
+
 
 @dataclass(frozen=True)
 class Served:
@@ -40,9 +42,34 @@ class Served:
     budget: TokenBudget | None = None  # for the step whose texts are cut into chunks
     revision: str | None = None
     slots: int = 0  # of all the workers that are up
+    is_guess: bool = False  # the model is not up, and may have another task
 
 
-def leaves_chat_open(options: RunOptions, name: str, task: Kind | None) -> bool:
+def expected(
+    options: RunOptions, models: Mapping[str | None, Registration | None], earlier: Origin | None
+) -> dict[str, Served]:
+    """Before the models are up. A task follows from an earlier run, or else from the parameters."""
+    served = {}
+    for name, step in options.model_steps.items():
+        model, was = models[step.model], earlier.settings_of(name) if earlier else {}
+        tasks = [step.task]
+        if model and not step.task:
+            tasks = [task for task in PARAMS if (was.get("model"), was.get("task")) == (model.name, task)]
+            tasks = tasks or [task for task in PARAMS if _takes(task, step)] or [*PARAMS]
+        is_chat = was.get("chat") if _leaves_chat_open(options, name, tasks[0]) else step.chat
+        served[name] = Served(model, tasks[0], bool(is_chat), is_guess=len(tasks) > 1)
+    return served
+
+
+def _takes(task: Kind, step: ModelOptions) -> bool:
+    try:
+        PARAMS[task].join(*step.params)
+    except InvalidRequest:
+        return False
+    return True
+
+
+def _leaves_chat_open(options: RunOptions, name: str, task: Kind | None) -> bool:
     """A plain run's media are always in a message, and only a plain text can be echoed."""
     step = options.model_steps[name]
     if task != "generate" or step.chat is not None or step.system:
@@ -62,18 +89,20 @@ class Inquiry:
     check: Callable[[], object]
     waiting: str | None = None
 
-    async def of_steps(self) -> dict[str, Served]:
-        served = {name: await self._of(name, step) for name, step in self.options.model_steps.items()}
+    async def of_steps(self, names: Names) -> dict[str, Served]:
+        steps = self.options.model_steps
+        served = {name: await self._of(name, step, names[step.model]) for name, step in steps.items()}
         name, first = next(iter(served.items()))
         if self.options.chunk_tokens and first.model and first.task:
             self.waiting = f"no worker of {first.model.name} has sent its tokenizer"
-            served[name] = replace(first, budget=await self._budget(first, self.options.model_steps[name]))
+            budget = await self._budget(first.model.name, first.task, steps[name], is_chat=first.is_chat)
+            served[name] = replace(first, budget=budget)
         return served
 
-    async def _of(self, name: str, step: ModelOptions) -> Served:
-        if not step.model:
+    async def _of(self, name: str, step: ModelOptions, model_name: str | None) -> Served:
+        if not model_name:
             return Served(task=step.task)
-        model = await self.session.model(step.model)
+        model = await self.session.model(model_name)
         [status] = await self.session.store.survey(model.name)
         kinds = tuple(status.engine.kinds) if status.engine else ()
         task = step.task or _TASK_OF_KINDS.get(kinds)
@@ -82,18 +111,14 @@ class Inquiry:
         # The model's last known engine would not do: its name may have been given to another model since.
         engines = [worker.engine for worker in status.workers if worker.engine]
         is_chat = bool(step.chat)
-        if leaves_chat_open(self.options, name, task):
-            known = {engine.has_chat_template for engine in engines} - {None}
-            is_chat = await self._is_chat(
-                model, self.earlier.settings_of(name) if self.earlier else {}, known
-            )
+        if _leaves_chat_open(self.options, name, task):
+            is_chat = await self._is_chat(name, model, {each.has_chat_template for each in engines} - {None})
         revision = status.engine.revision if status.engine else None
         return Served(model, task, is_chat, None, revision, sum(engine.slots for engine in engines))
 
-    async def _is_chat(
-        self, model: Registration, earlier: Mapping[str, Any], known: set[bool | None]
-    ) -> bool:
+    async def _is_chat(self, step: str, model: Registration, known: set[bool | None]) -> bool:
         """An output goes on as it began. A new one, or one with another model, follows the model."""
+        earlier = self.earlier.settings_of(step) if self.earlier else {}
         if earlier.get("task") == "generate" and earlier["model's source"] == model.source:
             # A run that asked in vain for a chat must not bind the next one.
             return bool(earlier["chat"] or earlier["system"]) and all(known)
@@ -106,30 +131,26 @@ class Inquiry:
         result = await self._ask(model.name, RowsRequest("engine", [""]), fault)
         return bool(_only_output(result)["has_chat_template"])
 
-    async def _budget(self, served: Served, step: ModelOptions) -> TokenBudget:
+    async def _budget(self, model: str, task: Kind, step: ModelOptions, *, is_chat: bool) -> TokenBudget:
         """The run needs none of the model's files."""
         require_modules("tokenizers")
-        assert served.model
-        assert served.task
-        model, params = served.model.name, PARAMS[served.task].join(*step.params).given()
+        params = PARAMS[task].join(*step.params).given()
         if "input_type" in params:
-            raise InvalidRequest(
-                "a chunk must leave room for its prompt, so give prompt_name, not input_type"
-            )
+            raise InvalidRequest("a chunk leaves room for its prompt, so give prompt_name, not input_type")
         fault = f"cannot cut chunks for model {model}"
         facts = _only_output(await self._ask(model, RowsRequest("tokenizer", [""], params), fault))
         splitter = await asyncio.to_thread(Splitter, facts["tokenizer"], facts["lower_case"])
         tokens = facts["max_model_len"]
-        if served.task == "generate":
+        if task == "generate":
             tokens -= params.get("max_tokens") or tokens // _ANSWER_SHARE
         if params.get("truncate_prompt_tokens", -1) > 0:
             tokens = min(tokens, params["truncate_prompt_tokens"])
-        if served.is_chat or step.system:  # less the shortest conversation, as the engine itself writes it
+        if is_chat or step.system:  # less the shortest conversation, as the engine itself writes it
             shaping = {name: params[name] for name in _SHAPE_A_CHAT if name in params} | {"max_tokens": 1}
-            chat = await self._ask(
-                model, RowsRequest("generate", [as_chat(_PROBE, step.system)], shaping), fault
+            chat = RowsRequest("generate", [as_chat(_PROBE, step.system)], shaping)
+            tokens -= (
+                (await self._ask(model, chat, fault)).prompt_tokens[0] - splitter.count(_PROBE) + _CHAT_MARGIN
             )
-            tokens -= chat.prompt_tokens[0] - splitter.count(_PROBE) + _CHAT_MARGIN
         elif params.get("add_special_tokens") is not False:
             tokens -= splitter.count(_PROBE, special=True) - splitter.count(_PROBE)
         if tokens < 1:

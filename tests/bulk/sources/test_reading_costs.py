@@ -195,4 +195,4 @@ def test_files_of_one_line_fill_tasks(tmp_path, files):
     tasks = list(cut_into_tasks(open_input(tmp_path).left_to_do(), lambda _: (256, 256)))
     assert [len(task) for task in tasks] == [256] * (files // 256) + [files % 256]
     for task in tasks:
-        assert [f"{text.split()[1]}.txt" for text in task.inputs] == task.table["source"].to_pylist()
+        assert [f"{text.split()[1]}.txt" for [(text, _)] in task.asks] == task.table["source"].to_pylist()

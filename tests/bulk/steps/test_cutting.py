@@ -17,15 +17,14 @@ def cut(inputs, size=(4, 16), sort=True, kind="generate", chunk=7):
         pa.table({"row": np.arange(len(inputs))}),
         np.array([len(input) for input in inputs], int),
     )
-    rows = Rows(Target("m", kind), carried, inputs, sizes, list(range(len(inputs))))
+    rows = Rows(Target("m", kind), carried, [[(input, at)] for at, input in enumerate(inputs)], sizes)
     if sort and inputs:
         [rows] = sort_in_memory([rows])
     pieces = (rows[start : start + chunk] for start in range(0, len(rows), chunk))
     tasks = list(cut_into_tasks(pieces, lambda _: size))
     for task in tasks:
-        assert task.details == task.table["row"].to_pylist()
-        assert task.inputs == [inputs[index] for index in task.details]
-    return [task.details for task in tasks]
+        assert task.asks == [[(inputs[at], at)] for at in task.table["row"].to_pylist()]
+    return [task.table["row"].to_pylist() for task in tasks]
 
 
 def questions(documents, preamble=""):

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import math
 import random
 import threading
 from itertools import count, groupby
@@ -115,7 +114,7 @@ def test_rows_that_share_nothing_but_a_preamble_go_in_order_and_use_no_disk(
     fleet, sent, tmp_path, monkeypatch, preamble
 ):
     monkeypatch.setattr(planner, "MEMORY_ROWS", 20)
-    monkeypatch.delattr(planner, "DiskSort")
+    monkeypatch.delattr(planner, "sort_on_disk")
     prompts = [f"{preamble} {document(number)}" for number in range(100)]
     fleet.client.run(parquet(tmp_path / "a.parquet", prompt=prompts), tmp_path / "out", **GENERATE)
     assert [prompt for task in sent for prompt in task] == prompts
@@ -144,6 +143,7 @@ def test_the_first_rows_run_while_the_rest_is_searched_for_their_prefixes(
     monkeypatch.setattr(planner.Planner, "_look_ahead", search_late)
     monkeypatch.setattr(Dispatcher, "answer", answer_after_the_search)
     monkeypatch.setattr("stokehold.bulk.sending.window._DEPTH", {"generate": 0})
+    monkeypatch.setattr("stokehold.bulk.sending.window._DEPTH_WHILE_LOOKING", 0)
     prompts = [[f"{document(number)} q{file}" for number in range(300)] for file in range(2)]
     for file, some in enumerate(prompts):
         parquet(tmp_path / "in" / f"{file}.parquet", prompt=some)
@@ -180,25 +180,25 @@ def test_a_sample_of_the_prefixes_tells_whether_sorting_is_worth_it(monkeypatch,
     monkeypatch.setattr(prefixes, "_SAMPLE_SIZE", 1000)
     repeats = prefixes.Repeats()
     for numbers in (range(5000), range(repeated)):
-        prompts = list(map(document, numbers))
-        repeats.add(Rows(Target("m", "generate"), pa.table({}), prompts, np.zeros(0)))
+        asks = [[(document(number), None)] for number in numbers]
+        repeats.add(Rows(Target("m", "generate"), pa.table({}), asks, np.zeros(0)))
     assert repeats.are_worth_sorting is is_worth_it
 
 
 async def test_few_rows_are_in_flight_while_the_input_is_searched():
-    async def admitted(most_depth, questions=0):
-        window, count = Window(batch_size=1), 0
-        window.most_depth = lambda: most_depth
-        row = Rows(Target("m", "generate", questions=questions), pa.table({}), ["a"], np.ones(1, int))
-        while not window._is_full(row.target):
-            await window.enter(row)
-            count += 1
-        return count
+    async def admitted(is_looking_ahead, questions=1):
+        window = Window(batch_size=1)
+        row = Rows(Target("m", "generate", questions=questions), pa.table({}), [[]], np.ones(1, int))
+        entering = [
+            asyncio.create_task(window.enter(row, is_looking_ahead=is_looking_ahead)) for _ in range(3000)
+        ]
+        await asyncio.sleep(0)
+        return sum(not task.cancel() for task in entering)
 
     slots, spare = 256, 4
-    assert await admitted(1) == slots + spare
-    assert await admitted(math.inf) == 8 * slots + spare
-    assert await admitted(math.inf, questions=8) == slots + spare
+    assert await admitted(True) == 2 * slots + spare
+    assert await admitted(False) == 8 * slots + spare
+    assert await admitted(False, questions=8) == slots + spare
 
 
 @pytest.mark.slow

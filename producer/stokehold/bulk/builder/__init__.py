@@ -13,18 +13,19 @@ from stokehold.bulk.cells import BATCH_ROWS
 from stokehold.bulk.column_types import free_name
 from stokehold.bulk.migrations.first_release import READER_VERSION, misreading
 from stokehold.bulk.options import RunOptions
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold.bulk.sending.planner import Planner
 from stokehold.bulk.sending.rows import Rows
+from stokehold.bulk.sending.sender import Sender
 from stokehold.bulk.served import Served
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.output import Contents, Mode, Output
 from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.steps.function import Function
 from stokehold.bulk.steps.keep import Keep
-from stokehold.bulk.steps.model.batch_lines import BatchLines
 from stokehold.bulk.steps.model.step import ModelStep
 from stokehold.bulk.steps.select import Checksums, Limit, RandomRows, Unfinished
+from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.store.records import Registration
 
 _GROUP_WINDOW = 10_000  # rows, for an input that is read only once
@@ -38,13 +39,15 @@ _BUDGET = "the room for a chunk"
 def sink_for(output: Any, options: RunOptions) -> Sink:
     if options.preview:
         return TableSink("preview")
+    if output is None:
+        raise InvalidRequest("name the output, or ask for a preview")
     mode = Mode(
         overwrite=options.overwrite,
         update=options.update,
         retry_failed=options.retry_failed,
         accepts_errors=not options.stop_after_failures,
     )
-    return Output(Place.at(output), mode)
+    return Output(Location.at(output), mode)
 
 
 class Pipeline:
@@ -63,6 +66,7 @@ class Pipeline:
         self.asking = asking = Steps(input, sink, options, served, models)
         self.limit = Limit(options.limit, lasts=input.source.lasts)
         self.keep = self._keep()
+        self.senders = [step for step in asking.steps if isinstance(step, Sender)]
 
         self.steps: list[Step] = [*input.split]
         if isinstance(sink, Output) and not input.source.files:
@@ -91,6 +95,11 @@ class Pipeline:
         counts = (self.input.total, self._options.limit)
         return min((count for count in counts if count is not None), default=None)
 
+    @property
+    def skipped(self) -> int:
+        """The rows read so far that the output had already."""
+        return sum(step.skipped for step in self.steps if isinstance(step, Unfinished))
+
     def _keep(self) -> Keep:
         names, taken = self.input.kept, [field.name for field in (*IDENTITY, *self.asking.fields)]
         fields = {}
@@ -100,8 +109,7 @@ class Pipeline:
 
     def _plan_first_model(self) -> None:
         """Its rows are gathered and sorted. Later steps take them as they come."""
-        options, source, steps = self._options, self.input.source, self.asking.steps
-        first = next(step for step in steps if isinstance(step, ModelStep | BatchLines))
+        options, source, steps, first = self._options, self.input.source, self.asking.steps, self.senders[0]
         before = [step for step in steps[: steps.index(first)] if not isinstance(step, Unfinished)]
 
         def read_again() -> Iterator[Rows]:
@@ -114,8 +122,7 @@ class Pipeline:
         plans_all = source.lasts and options.group_window is None and not (is_costly or has_function)
         window = _GROUP_WINDOW if options.group_window is None else options.group_window
         gather = _SLOW_ROWS if source.is_slow else BATCH_ROWS if source.lasts or self.sink.is_update else 1
-        planner = Planner(first.sender, self.sink.scratch, gather, window, read_again if plans_all else None)
-        first.sender.order = planner.order
+        first.planner = Planner(self.sink.scratch, gather, window, read_again if plans_all else None)
 
     def _origin(self) -> Origin:
         options, input, earlier = self._options, self.input, self.sink.earlier()

@@ -17,7 +17,7 @@ from stokehold.bulk.sinks.output import Output
 from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.sources import Reading, Source, kind_named_by
 from stokehold.bulk.steps.keep import kept_types
-from stokehold.bulk.steps.model.prompts import Prompts, Wording, params_column
+from stokehold.bulk.steps.model.prompts import Prompts, params_column
 from stokehold.bulk.steps.split import CHUNK_COLUMNS, Split, own_name
 from stokehold_core.jobs.errors import InvalidRequest
 
@@ -35,9 +35,9 @@ def columns_read(options: RunOptions, columns: list[str]) -> list[str]:
     """Those of a table that a run may need, whatever its task. Where that is not plain to see, all."""
     if not (step := options.model_steps.get("")):
         return columns
-    prompts = [Prompts(_wording(options, step, Served(task=task)), columns) for task in PARAMS]
-    reads = chain([options.image_column or ""], map(params_column, PARAMS), *(each.reads for each in prompts))
-    return spellings_of(reads, columns) if any(each.fits(columns) for each in prompts) else columns
+    prompts = _prompts(options, step, Served(task=step.task, is_guess=not step.task), columns)
+    reads = [options.image_column or "", *map(params_column, PARAMS), *prompts.reads]
+    return spellings_of(reads, columns) if prompts.fits(columns) else columns
 
 
 def words_of(sql: str | None) -> list[str]:
@@ -61,7 +61,7 @@ class Input:
         options, first = self._options, self.prompts(self.first_step)
         reading = Reading(
             **options.model_dump(include={*_KINDS, "delimiter", "encoding", "image_column"}),
-            scenes=options.images and first.wording.task == "pool",
+            scenes=options.images and first.task == "pool",
             named=(*chain.from_iterable(map(self._names_in, options.steps)), *options.keep),
             usual=() if first.named else tuple(first.reads),
             fits=first.fits if self.first_step == next(iter(options.steps)) else lambda _: True,
@@ -77,10 +77,8 @@ class Input:
 
     def prompts(self, step: str, columns: Sequence[str] = (), answers: Collection[str] = ()) -> Prompts:
         """A step gets the row's image or recording, unless it names one of the earlier steps' `answers`."""
-        wording = _wording(self._options, self._options.model_steps[step], self._served[step])
-        prompts = Prompts(wording, columns)
-        is_later = any(find(name, answers) for name in prompts.named)
-        return Prompts(replace(wording, media=None), columns) if is_later else prompts
+        prompts = _prompts(self._options, self._options.model_steps[step], self._served[step], columns)
+        return replace(prompts, media=None) if any(find(name, answers) for name in prompts.named) else prompts
 
     def types(self, names: Sequence[str], *, typed: bool) -> dict[str, pa.DataType]:
         """The source knows a column that chunks have renamed by its old name, and theirs not at all."""
@@ -133,11 +131,12 @@ class Input:
         return any(holds_lines.values()) or not (holds_lines or self._served[""].task)  # as an empty file may
 
 
-def _wording(options: RunOptions, step: ModelOptions, served: Served) -> Wording:
+def _prompts(options: RunOptions, step: ModelOptions, served: Served, columns: Sequence[str]) -> Prompts:
     media = IMAGE_URL if options.images or options.image_column else AUDIO_URL if options.audio else None
-    return Wording(
+    return Prompts(
         **step.model_dump(include={"pool_task", "column", "template", "ask", "system"}),
-        task=served.task or "generate",
+        task=None if served.is_guess else served.task or "generate",
         is_chat=bool(served.is_chat or step.system),
         media=media if served.task == "generate" else None,
+        known=columns,
     )

@@ -11,7 +11,6 @@ from stokehold.bulk.batch import ERROR, IDENTITY, CircuitBreaker, Step, column_o
 from stokehold.bulk.builder.inputs import Input, Sink, words_of
 from stokehold.bulk.cells import AUDIO_URL, IMAGE_URL, find, spellings_of
 from stokehold.bulk.options import PARAMS, FunctionOptions, ModelOptions, RunOptions
-from stokehold.bulk.sending.sender import Sender
 from stokehold.bulk.served import Served
 from stokehold.bulk.steps.answers import StepAnswers
 from stokehold.bulk.steps.carry import Carry
@@ -21,7 +20,7 @@ from stokehold.bulk.steps.function import Function, columns_added_by
 from stokehold.bulk.steps.keep import Keep
 from stokehold.bulk.steps.model.batch_lines import BatchLines
 from stokehold.bulk.steps.model.prompts import params_column
-from stokehold.bulk.steps.model.question import Question, Titles, target_of
+from stokehold.bulk.steps.model.question import Question, Titles
 from stokehold.bulk.steps.model.step import ModelStep
 from stokehold.bulk.steps.select import Samples, Unfinished
 from stokehold_core.celery.messages import check_extra
@@ -50,7 +49,6 @@ class Steps:
         self.reads: list[str] = []  # of the input's columns
         self.settings: dict[str, dict[str, Any]] = {}  # by step
         self.samples: dict[str, int] = {}  # by their columns
-        self.senders: list[Sender] = []
         self.answers: list[StepAnswers] = []
         self.breakers: list[CircuitBreaker] = []
         self._typed: dict[str, pa.Field] = {}  # the input's columns that SQL and functions get
@@ -75,7 +73,7 @@ class Steps:
     ) -> None:
         for name in filter((dict(self._options) | dict(step)).get, _NOT_FOR_LINES):
             raise InvalidRequest(f"{name} does not apply to batch lines, which carry their own requests")
-        self.steps.append(lines := BatchLines(models, model, self._new_sender(), self._sink.check_revision))
+        self.steps.append(lines := BatchLines(models, model, *self._sending()))
         for source in self._input.by_source:
             lines.check(source, partial(self._input.source.preview, source, []))
         self.fields += lines.adds
@@ -99,10 +97,8 @@ class Steps:
             self.steps += [Samples(column, step.samples), Unfinished(self._sink.missing, copies)]
             self._add_fields([pa.field(column, pa.int64())])
         question, last = self._question(name, step, served), self.steps[-1] if self.steps else None
-        if isinstance(last, ModelStep) and last.can_ask_too(question):
-            last.questions.append(question)
-        else:
-            self.steps.append(ModelStep(question, self._new_sender(), step.dtype))
+        if not (isinstance(last, ModelStep) and last.take_on(question)):
+            self.steps.append(ModelStep(question, *self._sending()))
 
     def _question(self, name: str, step: ModelOptions, served: Served) -> Question:
         input, model, task, is_preview = self._input, served.model, served.task, bool(self._options.preview)
@@ -118,7 +114,7 @@ class Steps:
         self.reads = [*prompts.reads, params_column(task)]
 
         forms = step.model_dump(include={"pool_task", "dtype", "labels"})
-        is_audio = prompts.wording.media == AUDIO_URL
+        is_audio = prompts.media == AUDIO_URL
         columns = answer_columns(
             task, given, schema=step.json_schema, ask=list(step.ask), audio=is_audio, **forms
         )
@@ -131,8 +127,7 @@ class Steps:
             | ({"system's columns": prompts.system_columns} if prompts.system_columns else {})
         )
         params = columns.params(given)
-        target = target_of(model.name, prompts.wording, params)
-        if is_preview and prompts.wording.is_chat and not (is_audio or "labels" in params):  # which refuse it
+        if is_preview and prompts.is_chat and not (is_audio or "labels" in params):  # which refuse it
             params["return_prompt_text"] = True
 
         reads, condition = None, self._condition(step.when)
@@ -144,7 +139,18 @@ class Steps:
         reserved = input.kept if task == "pool" and not name else []
         titles = Titles.of(name, columns, reserved, shows_prompt=is_preview)
         answers = self._new_answers(name, titles.fields)
-        return Question(target, prompts, params, columns, titles, answers, condition, input.by_source, reads)
+        return Question(
+            model.name,
+            prompts,
+            params,
+            step.dtype,
+            columns,
+            titles,
+            answers,
+            condition,
+            input.by_source,
+            reads,
+        )
 
     def _earlier(self) -> list[str]:
         hashes = {answers.hash for answers in self.answers}
@@ -180,6 +186,5 @@ class Steps:
         self.breakers.append(CircuitBreaker(self._options.stop_after_failures))
         return self.breakers[-1]
 
-    def _new_sender(self) -> Sender:
-        self.senders.append(Sender(self._options.batch_size, self._new_breaker()))
-        return self.senders[-1]
+    def _sending(self) -> tuple[Any, ...]:
+        return self._options.batch_size, self._new_breaker(), self._sink.check_revision

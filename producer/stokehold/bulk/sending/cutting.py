@@ -17,7 +17,7 @@ TaskSize = Callable[[Target], tuple[int, int]]
 
 
 def cut_into_tasks(pieces: Iterable[Rows], task_size: TaskSize) -> Generator[Rows, None, None]:
-    unsent: dict[Target | None, Rows] = {}  # the last rows of a piece, whose group may go on in the next
+    unsent: dict[Target, Rows] = {}  # the last rows of a piece, whose group may go on in the next
     for rows in pieces:
         if rows.target in unsent:
             [rows] = joined([unsent.pop(rows.target), rows])
@@ -31,7 +31,7 @@ def _cut(rows: Rows, task_size: TaskSize, *, may_go_on: bool) -> Generator[Rows,
     """Returns the rows that it has kept back."""
     start = 0
     while start < len(rows):
-        usual, most = task_size(rows.target) if rows.target else (len(rows), len(rows))
+        usual, most = task_size(rows.target)
         ahead = rows[start : start + most + 1]
         if may_go_on and len(ahead) <= most and ahead.sizes.sum() < TASK_BYTES:
             break

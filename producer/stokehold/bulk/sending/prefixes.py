@@ -18,10 +18,8 @@ _WORTH_SORTING = 0.01  # the share of all prompts' bytes that it must save
 
 def prompts(rows: Rows) -> Iterator[bytes]:
     """Where a row is asked several questions, the first that is asked stands for all."""
-    has_several = rows.target and rows.target.questions
-    for input in rows.inputs:
-        prompt = next(filter(None, input), None) if has_several else input
-        yield orjson.dumps(prompt, option=orjson.OPT_NON_STR_KEYS)
+    for asks in rows.asks:
+        yield orjson.dumps(next((prompt for prompt, _ in asks if prompt), ""), option=orjson.OPT_NON_STR_KEYS)
 
 
 def prefix_hashes(prompt: bytes) -> list[int]:

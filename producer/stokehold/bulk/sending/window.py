@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from stokehold.bulk.sending.rows import Rows, Target
@@ -19,22 +19,22 @@ _TOKEN_TASKS = ("token_embed", "token_classify", "plugin")
 _SPARE_TASKS = 4  # being read, sent or written
 # Rows in flight for each slot. Most of a generate task's rows end long before its longest answer does.
 _DEPTH = {"embed": 2, "pool": 4, "generate": 8}
+_DEPTH_WHILE_LOOKING = 2  # a row that is sent before a sort begins cannot join its group
 
 
 class Share(NamedTuple):
     """What some rows take up of a window."""
 
-    target: Target | None
+    target: Target
     rows: int
-    weight: int
+    row_bytes: int
 
 
 class Window:
     def __init__(self, batch_size: int | None) -> None:
         self.models: dict[str, ModelStatus] = {}
         self._batch_size = batch_size
-        self.most_depth: Callable[[], float] = lambda: math.inf  # a limit on the rows for each slot
-        self._rows: Counter[Target | None] = Counter()  # in flight
+        self._rows: Counter[Target] = Counter()  # in flight
         self._bytes = 0
         self._changed = asyncio.Event()
 
@@ -44,11 +44,11 @@ class Window:
 
     @property
     def busy_models(self) -> set[str]:
-        return {target.model for target, rows in self._rows.items() if target and rows}
+        return {target.model for target in +self._rows}
 
     def task_size(self, target: Target) -> tuple[int, int]:
         """In rows: the usual size, and the most that keeps a group together."""
-        requests = target.questions or 1  # for each row
+        requests = target.questions
         if self._batch_size:
             rows = min(self._batch_size, MAX_INPUTS // requests)
             return rows, rows
@@ -64,33 +64,30 @@ class Window:
         rows = min(16, max(1, engine.slots // 32))
         return math.ceil(rows / requests), math.ceil(max(16, 4 * rows) / requests)
 
-    async def enter(self, rows: Rows) -> Share:
+    async def enter(self, rows: Rows, *, is_looking_ahead: bool) -> Share:
         """Waits until the window is not full."""
-        while self._is_full(rows.target):
+        depth = _DEPTH_WHILE_LOOKING if is_looking_ahead else _DEPTH[rows.target.kind]
+        while self._is_full(rows.target, depth):
             self._changed.clear()
             await self._changed.wait()
-        weight = rows.nbytes + (len(rows) * self._vector_bytes(rows.target) if rows.target else 0)
-        self._rows[rows.target] += len(rows)
-        self._bytes += weight
-        return Share(rows.target, len(rows), weight)
+        share = Share(rows.target, len(rows), rows.nbytes // len(rows) + self._vector_bytes(rows.target))
+        self._rows[share.target] += share.rows
+        self._bytes += share.rows * share.row_bytes
+        return share
 
-    def leave(self, shares: Iterable[Share]) -> None:
-        for share in shares:
-            self._rows[share.target] -= share.rows
-            self._bytes -= share.weight
+    def leave(self, share: Share) -> None:
+        self._rows[share.target] -= share.rows
+        self._bytes -= share.rows * share.row_bytes
         self._changed.set()
 
-    def _is_full(self, target: Target | None) -> bool:
-        rows_out = self._rows[target]
-        if target is None:
-            return rows_out > 0
+    def _is_full(self, target: Target, depth: int) -> bool:
         model = self.models.get(target.model)
         ready = [w.engine.slots for w in (model.workers if model else ()) if w.engine and w.state == "ready"]
         # With no worker up there is still a backlog, which is what wakes a model or scales it from zero.
         slots = sum(ready) or self._engine(target).slots
         tasks = _SPARE_TASKS + 2 * len(ready)
-        depth = min(_DEPTH[target.kind], self.most_depth()) / (target.questions or 1)
-        return rows_out >= depth * slots + tasks * self.task_size(target)[0] or self._bytes >= WINDOW_BYTES
+        most_rows = depth * slots / target.questions + tasks * self.task_size(target)[0]
+        return self._rows[target] >= most_rows or self._bytes >= WINDOW_BYTES
 
     def _engine(self, target: Target) -> EngineInfo:
         model = self.models.get(target.model)

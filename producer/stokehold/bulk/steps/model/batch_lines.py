@@ -1,22 +1,22 @@
 """OpenAI batch lines: each names its own route and model, and is answered in `vllm run-batch`'s envelope."""
 
-import json
 import uuid
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, cast
 
 import numpy as np
+import orjson
 import pyarrow as pa
+from more_itertools import flatten
 
-from stokehold.bulk.batch import IDENTITY, Batch, Step
-from stokehold.bulk.cells import Cells
-from stokehold.bulk.column_types import JSON, exact_json, json_array
+from stokehold.bulk.batch import IDENTITY, Batch
+from stokehold.bulk.cells import Cells, is_text
+from stokehold.bulk.column_types import JSON, json_array
 from stokehold.bulk.sending.rows import Rows, Target
 from stokehold.bulk.sending.sender import Sender
-from stokehold.bulk.steps.model.question import row_contents
-from stokehold.bulk.steps.model.step import names_an_adapter
 from stokehold.openai_format import ROUTES, Call, error_reply, parse
 from stokehold_core.jobs.errors import InvalidRequest, UnknownModel, error_for
 from stokehold_core.jobs.requests import EmbedRequest, Kind, RowsRequest
@@ -27,6 +27,7 @@ from stokehold_core.store.records import Registration
 
 _URLS = {route: url for url, route in ROUTES.items()}
 _NO_STREAMS = "stream must be false: batch lines get whole answers"
+_VECTOR_BYTES = 4096  # for each further text of a line, roughly
 
 
 class BadLine(InvalidRequest):
@@ -79,19 +80,14 @@ def repeated_ids(read: Callable[[], Iterator[Cells]]) -> Iterator[tuple[int | st
                     yield line, BadLine("duplicate_custom_id", said)
 
 
-class BatchLines(Step):
+class BatchLines(Sender):
     """`models` are the fleet's, by name and alias. The run's own model, if it has one, serves every line."""
 
     adds = pa.schema({"id": pa.string(), "custom_id": pa.string(), "response": JSON, "error": JSON})
 
-    def __init__(
-        self,
-        models: Mapping[str, Registration],
-        model: Registration | None,
-        sender: Sender,
-        check_revision: Callable[..., None],
-    ) -> None:
-        self._models, self._model, self.sender, self._check_revision = models, model, sender, check_revision
+    def __init__(self, models: Mapping[str, Registration], model: Registration | None, *sending: Any) -> None:
+        super().__init__(*sending)
+        self._models, self._model = models, model
 
     def check(self, source: str, read: Callable[[], Iterator[Cells]]) -> None:
         """Refuse a repeated custom_id, and a file that names no model of the fleet."""
@@ -104,34 +100,36 @@ class BatchLines(Step):
         for _, fault in repeated_ids(read):
             raise InvalidRequest(f"{source}: {fault}")
 
-    def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return map(Batch, self.sender.answers(chain.from_iterable(map(self.prompts, batches)), self))
+    def to_send(self, batches: Iterator[Batch]) -> Iterator[Rows]:
+        for pieces, failed in map(self._parsed, batches):
+            if len(failed):
+                self.pass_on(failed)
+            yield from pieces
 
     def prompts(self, batch: Batch) -> Iterator[Rows]:
-        cells = batch.cells
+        return iter(self._parsed(batch)[0])
+
+    def _parsed(self, batch: Batch) -> tuple[list[Rows], pa.Table]:
+        """The lines to send, and the output of the bad ones."""
+        self.check_running()
+        cells, failures, by_target = batch.cells, {}, defaultdict(list)
         assert cells
-        sizes = np.array(list(map(len, row_contents(cells.data, None, cells.unreadable))))
-        inputs: list[Any] = [None] * len(cells)
-        calls: list[Call | None] = [None] * len(cells)
-        ids: list[str | None] = [None] * len(cells)
-        by_target: dict[Target | None, list[int]] = {}
+        asks, sizes = list[Any]([None] * len(cells)), np.zeros(len(cells), np.int64)
         for index, line in enumerate(cells.data):
-            target = None
             try:
                 if index in cells.unreadable:
                     raise InvalidRequest(cells.unreadable[index])
-                ids[index] = line["custom_id"] if isinstance(line.get("custom_id"), str) else None
                 target, call = self._parse(line)
-                inputs[index], calls[index] = call.request.input, call
-                if target.kind == "embed":  # count about 4 KiB for each further vector that comes back
-                    sizes[index] += 4096 * (call.request.size - 1)
-            except InvalidRequest as error:
-                inputs[index] = Failure(code="invalid_request", message=f"{cells.line_prefix(index)}{error}")
-            by_target.setdefault(target, []).append(index)
+                asks[index] = [(call.request.input, call)]
+                sizes[index] = len(orjson.dumps(line["body"])) + _VECTOR_BYTES * (len(_inputs(call)) - 1)
+                by_target[target].append(index)
+            except (InvalidRequest, orjson.JSONEncodeError) as error:
+                message = f"{cells.line_prefix(index)}{error}"
+                failures[index] = Failure(code="invalid_request", message=message)
+        ids = [id if isinstance(id, str) and is_text(id) else None for id in cells.values("custom_id")]
         table = batch.table.drop_columns("error").append_column("custom_id", pa.array(ids, pa.string()))
-        for target, members in by_target.items():
-            rows = Rows(target, table, inputs, sizes, calls).take(members)
-            yield rows if target else Rows.complete(self._table(rows, rows.inputs))
+        pieces = [Rows(target, table, asks, sizes).take(indices) for target, indices in by_target.items()]
+        return pieces, self._envelopes(table.take(np.fromiter(failures, int)), failures.values())
 
     def _parse(self, line: dict[str, Any]) -> tuple[Target, Call]:
         model = model_of(line, self._models, self._model)
@@ -140,60 +138,55 @@ class BatchLines(Step):
             raise InvalidRequest(_NO_STREAMS)
         return Target(model.name, cast("Kind", call.request.kind), getattr(call.request, "task", None)), call
 
-    def pack(self, rows: Rows) -> list[bytes]:
-        assert rows.details
-        return [
-            exact_json({"custom_id": "", "url": _URLS[call.route], "body": call.body})
-            for call in rows.details
-        ]
+    def pack(self, asks: Any) -> bytes:
+        [(_, call)] = asks
+        return super().pack({"custom_id": "", "url": _URLS[call.route], "body": call.body})
 
-    def unpack(self, packed: bytes) -> tuple[Any, Call]:
-        _, call = self._parse(json.loads(packed))
-        return call.request.input, call
+    def unpack(self, packed: bytes) -> Any:
+        _, call = self._parse(orjson.loads(packed))
+        return [(call.request.input, call)]
 
     def request(self, rows: Rows) -> RowsRequest:
-        """A line with several texts to embed becomes as many rows."""
-        assert rows.target and rows.details
-        inputs: list[Any] = []
-        params: list[Any] = []
-        for call in rows.details:
-            own = call.request.input if isinstance(call.request, EmbedRequest) else [call.request.input]
-            inputs += own
-            params += [call.request.params.given()] * len(own)
-        return RowsRequest(rows.target.kind, inputs, {}, params, rows.target.task)
+        calls = [call for [(_, call)] in rows.asks]
+        params = flatten([call.request.params.given()] * len(_inputs(call)) for call in calls)
+        inputs = flatten(map(_inputs, calls))
+        return RowsRequest(rows.target.kind, list(inputs), {}, list(params), rows.target.task)
 
     def answered(self, rows: Rows, result: RowsResult) -> pa.Table:
-        assert rows.details
-        if result.revision:
-            is_adapted = "+" in result.revision and names_an_adapter(self.request(rows))
-            self._check_revision(result.model, result.revision, is_adapted=is_adapted)
+        calls = [call for [(_, call)] in rows.asks]
         if result.outputs is not None:
             outputs = map(with_parsed_logprobs, result.outputs)
             answers = [result.errors.get(index) or output for index, output in enumerate(outputs)]
         else:
-            offsets = accumulate((call.request.size for call in rows.details), initial=0)
+            offsets = accumulate((call.request.size for call in calls), initial=0)
             answers = [_embedded(result, range(start, end)) for start, end in pairwise(offsets)]
-        return self._table(rows, answers, result.revision)
+        return self._envelopes(rows.table, answers, calls, result.revision)
 
-    def failed(self, rows: Rows, failure: Failure) -> pa.Table:
-        return self._table(rows, [failure])
+    def failed(self, row: Rows, failure: Failure) -> pa.Table:
+        return self._envelopes(row.table, [failure])
 
-    def _table(self, rows: Rows, answers: list[Any], revision: str | None = None) -> pa.Table:
-        assert rows.details
+    def _envelopes(
+        self, table: pa.Table, answers: Iterable[Any], calls: Sequence[Call] = (), revision: str | None = None
+    ) -> pa.Table:
         ids, responses, errors = [], [], []
-        for call, answer in zip(rows.details, answers, strict=True):
+        for index, answer in enumerate(answers):
             id, error = uuid.uuid4().hex, None
             if isinstance(answer, Failure):
                 status, body = error_reply(error_for(answer.code, answer.message))
                 error = answer.model_dump()
             else:
-                status, body = 200, call.reply(id, answer) | {"system_fingerprint": revision}
+                status, body = 200, calls[index].reply(id, answer) | {"system_fingerprint": revision}
             ids.append(f"batch_req_{id}")
             responses.append({"status_code": status, "request_id": id, "body": body})
             errors.append(error)
-        source, row, custom_id = rows.table.columns
+        source, row, custom_id = table.columns
         columns = [source, row, ids, custom_id, json_array(responses), json_array(errors)]
         return pa.table(columns, schema=pa.schema([*IDENTITY, *self.adds]))
+
+
+def _inputs(call: Call) -> list[Any]:
+    """A line with several texts to embed becomes as many of a task's rows."""
+    return call.request.input if isinstance(call.request, EmbedRequest) else [call.request.input]
 
 
 def _embedded(result: RowsResult, span: range) -> Failure | dict[str, Any]:

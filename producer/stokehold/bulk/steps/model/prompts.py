@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from string import Formatter
@@ -21,18 +21,21 @@ _USUAL = {
     "generate": ("prompt", "messages", "text_input", "text", "input"),
     "embed": ("text", "input", "prompt"),
     "pool": ("text", "input", "prompt", "data"),
+    None: ("text", "input", "prompt", "text_input", "messages", "data", "query", "queries", "text_1"),
 }
 _BESIDE_AN_IMAGE = ("prompt", "text_input", "text", "input")
-QUERIES = ("query", "queries", "text_1")
+_QUERIES = ("query", "queries", "text_1")
 _DOCUMENT_CHARACTERS = 100  # a shorter one costs little
 _MANY = 0.1  # of the documents, so that a few duplicates raise no alarm
 _POOLING_BODY = {"data", "model", "priority", "stream"}
 _NAME_IN_BRACES = re.compile(r"(?!(?<=\{)\{[^{}]+\}\})\{([^{}]+)\}")  # {name}, but not {{name}}
 
+Template = list[tuple[str, str | None]]  # each literal text, with the column that follows it
 
-@dataclass(frozen=True)
-class Wording:
-    task: Kind = "generate"
+
+@dataclass
+class Prompts:
+    task: Kind | None = "generate"  # None while it is not known, when any usual column will do
     pool_task: PoolTask | None = None
     column: str | None = None
     template: str | None = None
@@ -40,22 +43,30 @@ class Wording:
     system: str | None = None
     is_chat: bool = False  # each text is sent as a user's message
     media: str | None = None  # the column that has each row's image or recording
+    known: Sequence[str] = ()  # the whole input's columns, which settle what the system message's braces mean
 
-
-class Prompts:
-    def __init__(self, wording: Wording, columns: Sequence[str] = ()) -> None:
-        """`columns` are those of the whole input, which settle what the system message's braces mean."""
-        self.wording, self._usual, self._media = wording, _USUAL[wording.task], wording.media
-        self._template = _parse(wording.template, needs_column=not self._media) if wording.template else []
-        self.system_names: list[str] = list(dict.fromkeys(_NAME_IN_BRACES.findall(wording.system or "")))
-        self.system_columns = [name for name in self.system_names if find(name, columns)]
-        self.questions = [_question(wording, name, columns) for name in wording.ask]
+    def __post_init__(self) -> None:
+        self._usual = _USUAL[self.task]
+        self._template = _parse(self.template, needs_column=not self.media) if self.template else []
+        self.system_names: list[str] = list(dict.fromkeys(_NAME_IN_BRACES.findall(self.system or "")))
+        self.system_columns = [name for name in self.system_names if find(name, self.known)]
+        *pieces, end = _NAME_IN_BRACES.split(self.system or "")  # literal texts and names take turns
+        self._system: Template = [
+            (text, name) if name in self.system_columns else (f"{text}{{{name}}}", None)
+            for text, name in zip(pieces[::2], pieces[1::2], strict=True)
+        ] + [(end, None)]
+        self._questions = list(map(self._question, self.ask))
         # The columns that the user named for the input. Without any, the usual names are tried.
-        self.named = [wording.column] if wording.column else [name for _, name in self._template if name]
-        self.named += [name for question in self.questions for name in question.named]
-        self.reads = [*(self.named or (*self._usual, *QUERIES, *DOCUMENTS)), *self.system_columns]
-        if self._media:
-            self.reads.append(self._media)
+        self.named = [self.column] if self.column else [name for _, name in self._template if name]
+        self.named += [name for question in self._questions for name in question.named]
+        self.reads = [*(self.named or (*self._usual, *_QUERIES, *DOCUMENTS)), *self.system_columns]
+        self.reads += [self.media] if self.media else []
+
+    def _question(self, name: str) -> "Prompts":
+        try:
+            return replace(self, ask={}, template=self.ask[name])
+        except InvalidRequest as error:
+            raise InvalidRequest(f"ask {name}: {error}") from None
 
     def fits(self, columns: list[str]) -> bool:
         return all(find(name, columns) for name in self._input_columns(columns))
@@ -73,35 +84,37 @@ class Prompts:
                 raise InvalidRequest(f"{source}: two columns are called {name!r}: rename one")
 
     def _input_columns(self, columns: list[str]) -> list[str]:
-        if self._media and not self.named:  # an image or a recording needs no words
-            text = None if self._template or self.questions else _first(_BESIDE_AN_IMAGE, columns)
-            return [text] if text else []
-        return self.named or self._pair(columns) or [_first(self._usual, columns) or self._usual[0]]
+        if self.named:
+            return self.named
+        if self.media:  # an image or a recording needs no words
+            return [] if self._template or self.ask else _first(_BESIDE_AN_IMAGE, columns)
+        pair = _first(_QUERIES, columns) + _first(DOCUMENTS, columns)
+        if len(pair) == 2 and self.task == "pool" and self.pool_task in (None, "score", "rerank"):
+            return pair
+        return _first(self._usual, columns) or [self._usual[0]]
 
     def text_column(self, source: str, columns: list[str]) -> str:
         """The column to cut into chunks: the only one that the prompt holds, or else the usual one."""
         self.check(source, columns)
         names = list(dict.fromkeys(self._input_columns(columns)))
-        name = names[0] if len(names) == 1 else _first(("text", *self._usual), names)
-        if name is None or fold(name) == "messages":
+        chosen = names if len(names) == 1 else _first(("text", *self._usual), names)
+        if not chosen or fold(chosen[0]) == "messages":
             raise InvalidRequest(
                 f"{source}: chunks are cut from one column of text, and the input is {', '.join(names)}; "
                 "in a template of several columns, call the long one text"
             )
-        return name
+        return chosen[0]
 
     def frames(self, cells: Cells, column: str) -> list[list[list[str]]]:
         """For each row, the frame of each of its questions."""
-        each = (question._frames(cells, column) for question in self.questions or [self])
+        each = (question._frames(cells, column) for question in self._questions or [self])
         return list(map(list, zip(*each, strict=True)))
 
     def _frames(self, cells: Cells, column: str) -> list[list[str]]:
         """For each row, the filled template's text before, between and after the places of this column."""
         cells = replace(cells, unreadable={})  # a bad value fails only the prompts that are built from it
-        frames, columns = [[""] for _ in range(len(cells))], cells.columns if self.system_names else []
-        # What is filled into the system message comes first, and takes room too.
-        names = _NAME_IN_BRACES.findall(self.wording.system or "")
-        system = [("", name) for name in names if find(name, columns)]
+        frames = [[""] for _ in range(len(cells))]
+        system = [("", name) for _, name in self._system if name]  # what is filled in there takes room too
         for literal, name in [*system, *(self._template or [("", column)])]:
             is_place = name is not None and fold(name) == fold(column)
             values = cells.shown(name) if name and not is_place else repeat("")
@@ -125,79 +138,48 @@ class Prompts:
 
     def of(self, cells: Cells, columns: list[str]) -> list[Any]:
         """`columns` are the source's. A row with nothing to send is marked as unreadable."""
-        if self.questions:
+        if self._questions:
             return self._asked(cells, columns)
-        wording, names = self.wording, self._input_columns(columns)
-        if self._media:
-            chats = self._with_media(cells, self._media, names)
-            return list(map(as_chat, chats, self._system_messages(cells)))
-        if self._template:
-            inputs = self._filled(cells)
-        elif len(names) == 2:
+        inputs = self._inputs(cells, self._input_columns(columns))
+        if self.task == "pool":
+            return list(map(_plugin_data, inputs))
+        if self.media:
+            inputs = list(map(self._with_media, cells.values(self.media), inputs))
+        if not (self.is_chat or self.media):
+            return inputs
+        _refuse_late_keys(cells, [name for name in self.system_names if name not in self.system_columns])
+        return list(map(as_chat, inputs, _filled(self._system, cells, may_be_empty=True)))
+
+    def _inputs(self, cells: Cells, names: list[str]) -> list[Any]:
+        if self._template:  # an empty title beside a body is no fault; "passage: " with no text is
+            return _filled(self._template, cells, may_be_empty=len(set(names)) > 1)
+        if not names:
+            return [None] * len(cells)
+        if len(names) == 2:
             queries, documents = (_mark_missing(cells, name, cells.values(name)) for name in names)
             return [{"query": q, "documents": d} for q, d in zip(queries, documents, strict=True)]
-        else:
-            [name] = names
-            inputs = _conversations(cells) if fold(name) == "messages" else cells.values(name)
-            if wording.task == "generate" and not self.named and not all(inputs):
-                # One file may mix rows that have a prompt with rows that have messages.
-                other = cells.values("prompt") if name == "messages" else _conversations(cells)
-                inputs = [alt if alt and not own else own for own, alt in zip(inputs, other, strict=True)]
-            _mark_missing(cells, name, inputs)
-        if wording.task == "pool":
-            return list(map(_plugin_data, inputs))
-        return list(map(as_chat, inputs, self._system_messages(cells))) if wording.is_chat else inputs
+        [name] = names
+        inputs = _conversations(cells) if fold(name) == "messages" else cells.values(name)
+        if self.task == "generate" and not (self.named or self.media or all(inputs)):
+            # One file may mix rows that have a prompt with rows that have messages.
+            other = cells.values("prompt") if name == "messages" else _conversations(cells)
+            inputs = [alt if alt and not own else own for own, alt in zip(inputs, other, strict=True)]
+        return _mark_missing(cells, name, inputs)
 
     def _asked(self, cells: Cells, columns: list[str]) -> list[list[Any]]:
         """Each row's prompts. A null spoils only the questions that use it, whose places hold the reason."""
-        rows: list[list[Any]] = [[] for _ in range(len(cells))]
-        views = [replace(cells, unreadable=dict(cells.unreadable)) for _ in self.questions]
-        for question, view in zip(self.questions, views, strict=True):
-            for index, prompt in enumerate(question.of(view, columns)):
-                reason = view.unreadable.get(index)
-                rows[index].append({NOT_ASKED: reason} if reason else prompt)
-        for index, reason in views[0].unreadable.items():
-            if all(index in view.unreadable for view in views):
-                cells.unreadable[index] = reason
-        return rows
+        views = [replace(cells, unreadable=dict(cells.unreadable)) for _ in self._questions]
+        each = [question.of(view, columns) for question, view in zip(self._questions, views, strict=True)]
+        for prompts, view in zip(each, views, strict=True):
+            for index, reason in view.unreadable.items():
+                prompts[index] = {NOT_ASKED: reason}
+                if all(index in other.unreadable for other in views):
+                    cells.unreadable.setdefault(index, reason)
+        return list(map(list, zip(*each, strict=True)))
 
-    def _system_messages(self, cells: Cells) -> Iterator[str | None]:
-        _refuse_late_keys(cells, [name for name in self.system_names if name not in self.system_columns])
-        if not self.system_columns:
-            return repeat(self.wording.system)
-        pieces: list[Iterator[str]] = []
-        for number, text in enumerate(_NAME_IN_BRACES.split(self.wording.system or "")):
-            if number % 2 and text in self.system_columns:  # literal texts and names take turns
-                pieces.append(_texts(cells, text, may_be_empty=True))
-            else:
-                pieces.append(repeat(f"{{{text}}}" if number % 2 else text))
-        return map("".join, zip(*pieces, strict=False))
-
-    def _with_media(self, cells: Cells, media: str, names: list[str]) -> Iterator[list[dict[str, Any]]]:
-        texts: list[Any] = [None] * len(cells)
-        if self._template:
-            texts = self._filled(cells)
-        elif names:
-            texts = _mark_missing(cells, names[0], cells.values(names[0]))
-        kind = media.removeprefix("_")
-        for url, text in zip(cells.values(media), texts, strict=True):
-            words = [{"type": "text", "text": text}] if text else []
-            yield [{"role": "user", "content": [{"type": kind, kind: {"url": url}}, *words]}]
-
-    def _pair(self, columns: list[str]) -> list[str]:
-        if self.wording.task != "pool" or self.wording.pool_task not in (None, "score", "rerank"):
-            return []
-        query, documents = _first(QUERIES, columns), _first(DOCUMENTS, columns)
-        return [query, documents] if query and documents else []
-
-    def _filled(self, cells: Cells) -> list[Any]:
-        pieces: list[Any] = []
-        for literal, name in self._template:
-            pieces.append(repeat(literal, len(cells)))
-            if name:
-                # An empty title beside a body is no fault; "passage: " with no text is.
-                pieces.append(_texts(cells, name, may_be_empty=len(set(self.named)) > 1))
-        return list(map("".join, zip(*pieces, strict=False)))
+    def _with_media(self, url: str, text: str | None) -> list[dict[str, Any]]:
+        kind, words = str(self.media).removeprefix("_"), [{"type": "text", "text": text}] if text else []
+        return [{"role": "user", "content": [{"type": kind, kind: {"url": url}}, *words]}]
 
 
 def params_column(task: str) -> str:
@@ -213,19 +195,18 @@ def as_chat(input: Any, system: str | None) -> Any:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _question(wording: Wording, name: str, columns: Sequence[str]) -> Prompts:
-    try:
-        return Prompts(replace(wording, ask={}, template=wording.ask[name]), columns)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"ask {name}: {error}") from None
+def _first(names: tuple[str, ...], columns: list[str]) -> list[str]:
+    """The first of these that is a column, if any is."""
+    return [name for name in names if find(name, columns)][:1]
 
 
-def _first(names: tuple[str, ...], columns: list[str]) -> str | None:
-    return next((name for name in names if find(name, columns)), None)
-
-
-def _texts(cells: Cells, name: str, *, may_be_empty: bool) -> Iterator[str]:
-    return map(str, _mark_missing(cells, name, cells.shown(name), may_be_empty=may_be_empty))
+def _filled(template: Template, cells: Cells, *, may_be_empty: bool) -> list[str]:
+    pieces: list[Any] = []
+    for literal, name in template:
+        pieces.append(repeat(literal, len(cells)))
+        if name:
+            pieces.append(map(str, _mark_missing(cells, name, cells.shown(name), may_be_empty=may_be_empty)))
+    return list(map("".join, zip(*pieces, strict=True)))
 
 
 def _mark_missing(cells: Cells, name: str, values: list[Any], *, may_be_empty: bool = False) -> list[Any]:
@@ -241,9 +222,7 @@ def _mark_missing(cells: Cells, name: str, values: list[Any], *, may_be_empty: b
 
 def _refuse_late_keys(cells: Cells, names: list[str]) -> None:
     """A JSON file's columns are those of its first rows, which were sent with these braces as text."""
-    if not (names and isinstance(cells.data, list)):
-        return
-    keys = cells.columns
+    keys = cells.columns if names and isinstance(cells.data, list) else []
     for name in (name for name in names if find(name, keys)):
         reason = f"the system message names {name}, which the first rows lack: give it to every row"
         for index, value in enumerate(cells.typed_values(name)):
@@ -270,8 +249,7 @@ def _plugin_data(input: Any) -> Any:
     return input
 
 
-def _parse(template: str, *, needs_column: bool) -> list[tuple[str, str | None]]:
-    """Each literal text, with the column that follows it."""
+def _parse(template: str, *, needs_column: bool) -> Template:
     advice = "write a column as {name}, and a brace itself as {{ or }}"
     try:
         pieces = list(Formatter().parse(template))

@@ -1,12 +1,15 @@
 """What one step asks a model about each row, and the columns that the answers fill."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
 import pyarrow as pa
+from more_itertools import chunked
 
 from stokehold.bulk.batch import IDENTITY, NOT_ASKED, ROW_HASH, Batch, column_of
 from stokehold.bulk.cells import Cells, find
@@ -16,7 +19,7 @@ from stokehold.bulk.steps.answers import StepAnswers
 from stokehold.bulk.steps.carry import cells_of
 from stokehold.bulk.steps.columns.base import AnswerColumns
 from stokehold.bulk.steps.condition import Condition
-from stokehold.bulk.steps.model.prompts import Prompts, Wording, params_column
+from stokehold.bulk.steps.model.prompts import Prompts, params_column
 from stokehold.bulk.steps.reuse import Mask
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
@@ -27,13 +30,6 @@ _MISPLACED = (
     "a template puts the question before the document, so {0} is computed again for each question; "
     "put {0} first, and it is computed once"
 )
-
-
-def target_of(model: str, wording: Wording, params: dict[str, Any]) -> Target:
-    """Scoring has an output for each token of the prompt, so its tasks are smaller than those of labels."""
-    may_take_one_pass = wording.task == "generate" and GenerateParams.join(params).may_take_one_pass
-    share = 0 if not may_take_one_pass else 4 if "labels" in params else 16
-    return Target(model, wording.task, wording.pool_task, len(wording.ask), share)
 
 
 class Titles(NamedTuple):
@@ -62,9 +58,10 @@ class Titles(NamedTuple):
 
 @dataclass
 class Question:
-    target: Target
+    model: str
     prompts: Prompts
     params: dict[str, Any]
+    dtype: Literal["float32", "float16"]
     columns: AnswerColumns
     titles: Titles
     answers: StepAnswers
@@ -72,6 +69,14 @@ class Question:
     source_columns: Mapping[str, list[str]]  # for a plain run, by source
     reads: Mapping[str, str] | None  # for a named step, the table's column for each name in its prompt
     _first_notes: list[str] | None = None
+
+    @cached_property
+    def target(self) -> Target:
+        """Scoring has an output for each token of the prompt, so its tasks are smaller than labels' are."""
+        prompts, share = self.prompts, 0
+        if prompts.task == "generate" and GenerateParams.join(self.params).may_take_one_pass:
+            share = 4 if "labels" in self.params else 16
+        return Target(self.model, prompts.task or "generate", prompts.pool_task, len(prompts.ask) or 1, share)
 
     def prepare(self, batch: Batch) -> Rows:
         """Their table has only each row's hash, or else why it cannot be sent, if it was to be."""
@@ -81,31 +86,30 @@ class Question:
             cells, columns = cells_of(batch.table, self.reads), list(self.reads)
         assert cells
         inputs, params = self.prompts.of(cells, columns), self._own_params(cells, batch.table)
-        cells.mark_non_finite(inputs)
         if self._first_notes is None and self.target.kind == "generate":
             document = self.prompts.misplaced_document(cells)
             self._first_notes = [_MISPLACED.format(f"{{{document}}}")] if document else []
-        contents = row_contents(inputs, params, cells.unreadable)
+        contents = _contents(inputs, params, cells.unreadable)
         sizes = np.fromiter(map(len, contents), np.int64, len(contents))
         if samples := self._samples(batch.table):
             contents = [b"%b\n%d" % pair for pair in zip(contents, samples, strict=True)]
         is_wanted, errors = self.condition.apply(batch.table)
         errors |= {at: cells.line_prefix(at) + why for at, why in cells.unreadable.items() if is_wanted[at]}
         is_wanted[list(errors)] = False
-        return Rows(self.target, self.answers.begun(contents, is_wanted, errors), inputs, sizes, params)
+        by_question = zip(*inputs, strict=True) if self.prompts.ask else [inputs]
+        asks = zip(*(zip(prompts, params, strict=True) for prompts in by_question), strict=True)
+        return Rows(self.target, self.answers.begun(contents, is_wanted, errors), list(asks), sizes)
 
     def _samples(self, table: pa.Table) -> list[int] | None:
         column = column_of(self.answers.step, "sample")
         return table[column].to_pylist() if column in self.answers.samples else None
 
-    def _own_params(self, cells: Cells, table: pa.Table) -> list[Any] | None:
+    def _own_params(self, cells: Cells, table: pa.Table) -> list[Any]:
         column = params_column(self.target.kind)
-        params = cells.values(column) if find(column, cells.columns) else None
-        cells.mark_non_finite(params or [])
+        params = cells.values(column) if find(column, cells.columns) else [None] * len(cells)
         if not (self.answers.step and self.target.kind == "generate"):
             return params
         # Parsed, so that they can be joined with those of a step that shares the task, and with a seed.
-        params = params or [None] * len(cells)
         for index, given in enumerate(params):
             try:
                 params[index] = None if given is None else GenerateParams.join(given).given()
@@ -116,13 +120,13 @@ class Question:
             own = params[index] or {}
             if (seed := own.get("seed", self.params.get("seed"))) is not None:  # or all would be the same
                 params[index] = own | {"seed": seed + sample}
-        return params if any(params) else None
+        return [own or None for own in params]
 
     def are_deterministic(self, rows: Rows) -> Mask:
         """Whether equal rows would get equal answers. With no temperature given, a model may sample."""
         if self.target.kind != "generate":
             return np.ones(len(rows), bool)
-        return np.array([self._is_greedy(params) for params in rows.details or [None] * len(rows)], bool)
+        return np.array([self._is_greedy(params) for (_, params), *_ in rows.asks], bool)
 
     def _is_greedy(self, own: Any) -> bool:
         try:
@@ -131,11 +135,12 @@ class Question:
             return False
         return params.get("temperature") == 0
 
-    def read(self, inputs: list[Any], result: RowsResult) -> dict[str, Any]:
-        """The columns of these rows' answers."""
-        shown = _prompts_shown(inputs, result) if PROMPT in self.titles.fixed else None
-        if names := list(self.prompts.wording.ask):
-            result = _by_row(result, names, [prompt for row in inputs for prompt in row])
+    def read(self, prompts: list[Any], result: RowsResult) -> dict[str, Any]:
+        """The columns of the rows that these prompts are from."""
+        inputs, each = prompts[:: self.target.questions], self.target.questions
+        shown = _prompts_shown(prompts, result, each) if PROMPT in self.titles.fixed else None
+        if names := list(self.prompts.ask):
+            result = _by_row(result, names, prompts)
         answers = self.columns.read(inputs, result)
         errors = answers.errors | {index: failure.message for index, failure in result.errors.items()}
         truncated = np.zeros(len(inputs), bool)
@@ -150,19 +155,25 @@ class Question:
         return [f"{self.answers.step}: {note}" if self.answers.step else note for note in notes]
 
 
-def row_contents(inputs: list[Any], params: list[Any] | None, unreadable: dict[int, str]) -> list[bytes]:
+def _contents(inputs: list[Any], params: list[Any], unreadable: dict[int, str]) -> list[bytes]:
     """What each row sends: a line of JSON for its input, then its own parameters if it has any."""
 
     def encoded(index: int, value: Any) -> bytes:
         try:
-            return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
+            text = orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
+            if isinstance(value, (list, dict)) and b"null" in text:  # which is also how orjson writes NaN
+                json.dumps(value, allow_nan=False, default=str, skipkeys=True)
         except orjson.JSONEncodeError as error:
             unreadable.setdefault(index, f"the row cannot be written as JSON: {error}")
-            return b""
+        except ValueError:
+            unreadable.setdefault(index, "the row holds NaN or infinity, which JSON cannot carry")
+        else:
+            return text
+        return b""
 
     # Adding the line end also copies each text out of orjson's large buffer, which would be slow to hold.
     contents = [encoded(index, input) + b"\n" for index, input in enumerate(inputs)]
-    for index, own in enumerate(params or ()):
+    for index, own in enumerate(params):
         if own is not None:
             contents[index] += encoded(index, own)
     return contents
@@ -201,10 +212,8 @@ def _by_row(result: RowsResult, names: list[str], prompts: list[Any]) -> RowsRes
     return result.model_copy(update=by_row)
 
 
-def _prompts_shown(inputs: list[Any], result: RowsResult) -> pa.Array:
+def _prompts_shown(prompts: list[Any], result: RowsResult, each: int) -> pa.Array:
     """As the engine wrote them out, with the chat template, where it has said."""
-    choices = [(output or {}).get("choices", [{}])[0] for output in result.outputs or ()]
-    written = [choice.get("prompt_text") for choice in choices]
-    rows = np.array(written, object).reshape(len(inputs), -1).tolist()  # each with its questions' prompts
-    texts = (own if len(own) > 1 and any(own) else own and own[0] for own in rows)
-    return json_array([text or input for text, input in zip(texts, inputs, strict=True)])
+    choices = ((output or {}).get("choices", [{}])[0] for output in result.outputs or [None] * len(prompts))
+    texts = [choice.get("prompt_text") or prompt for choice, prompt in zip(choices, prompts, strict=True)]
+    return json_array(list(chunked(texts, each)) if each > 1 else texts)

@@ -1,135 +1,111 @@
-"""The steps that send their rows to the fleet."""
+"""The step that asks one model its questions, unless their answers are stored."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from itertools import chain, count
-from typing import Any, Literal
+from itertools import chain, count, cycle
+from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
-from more_itertools import sliced
+from more_itertools import flatten, sliced
 
-from stokehold.bulk.batch import Batch, Step, with_columns
+from stokehold.bulk.batch import Batch, with_columns
 from stokehold.bulk.sending.rows import Rows
 from stokehold.bulk.sending.sender import Sender
 from stokehold.bulk.steps.answers import WAITS, with_stored_answers
-from stokehold.bulk.steps.model.question import Question, is_asked, part_of, row_contents
+from stokehold.bulk.steps.model.question import Question, is_asked, part_of
 from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import Failure, RowsResult
 
 
-class ModelStep(Step):
-    """One model's questions. Several must not read each other's answers.
+class ModelStep(Sender):
+    """A row's prompts go into one task, side by side, so that one engine computes what they share once."""
 
-    A row's prompts go into one task, side by side, so that one engine computes what they share once.
-    """
+    def __init__(self, question: Question, *sending: Any) -> None:
+        super().__init__(*sending)
+        self.questions, self._first, self._target = [question], question, question.target
 
-    def __init__(self, question: Question, sender: Sender, dtype: Literal["float32", "float16"]) -> None:
-        self.questions, self.sender, self._dtype = [question], sender, dtype
-
-    def can_ask_too(self, other: Question) -> bool:
-        """Whether it prompts the same model, and needs none of the answers of these questions."""
-        target, needed = self.questions[0].target, {*(other.reads or {}).values()}
+    def take_on(self, other: Question) -> bool:
+        """It asks that too, if it prompts the same model, and needs none of the answers of this step."""
+        target, needed = self._target, {*(other.reads or {}).values()}
         needed |= {field.name for field in other.condition.fields.values()}
         is_free = all(needed.isdisjoint(question.answers.schema.names) for question in self.questions)
-        return is_free and other.target[:2] == target[:2] == (target.model, "generate")
+        if not (is_free and other.target[:2] == target[:2] == (target.model, "generate")):
+            return False
+        self.questions.append(other)
+        share = min(target.one_pass_share, other.target.one_pass_share)
+        self._target = target._replace(questions=len(self.questions), one_pass_share=share)
+        return True
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        held = self.questions[0].answers.held(self.sender.check_running)
-        return map(Batch, chain(self.sender.answers(self._to_send(batches), self), map(self._finished, held)))
+        held = map(self._finished, self._first.answers.held(self.check_running))
+        return chain(super().apply(batches), map(Batch, held))
 
-    def _to_send(self, batches: Iterator[Batch]) -> Iterator[Rows]:
-        self.sender.waiting = "reading the answers of earlier runs"
+    def to_send(self, batches: Iterator[Batch]) -> Iterator[Rows]:
+        self.is_opening = True
         for question in self.questions:
-            question.answers.open(self.sender.check_running)
-        self.sender.waiting = None
-        for batch in batches:
-            yield from chain.from_iterable(map(self._prepared, self._parts(batch)))
+            question.answers.open(self.check_running)
+        self.is_opening = False
+        for batch in flatten(map(self._parts, batches)):
+            yield from self._unanswered(batch)
 
     def prompts(self, batch: Batch) -> Iterator[Rows]:
-        """To look ahead with. It changes no answer."""
-        for rows in map(self.questions[0].prepare, self._parts(batch)):
-            yield rows.take(np.flatnonzero(rows.table[self.questions[0].answers.hash].is_valid()).tolist())
+        for rows in map(self._first.prepare, self._parts(batch)):
+            yield rows.take(np.flatnonzero(rows.table[self._first.answers.hash].is_valid()))
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
         """Each question has its own copy of a row's text."""
-        size = max(1, len(batch) // (self.questions[0].target.questions or len(self.questions)))
+        self.check_running()
+        size = max(1, len(batch) // self._target.questions)
         return map(batch.take, sliced(range(len(batch)), size)) if size < len(batch) else iter([batch])
 
-    def _prepared(self, batch: Batch) -> Iterator[Rows]:
-        """The rows that are complete with their stored answers, and those to send."""
-        self.sender.check_running()
-        table, asked, found = batch.table, [], []
+    def _unanswered(self, batch: Batch) -> Iterator[Rows]:
+        table, each, found = batch.table, [], []
         for question in self.questions:
-            asked.append(rows := question.prepare(batch))
+            each.append(rows := question.prepare(batch))
             table = with_columns(table, rows.table)
             may_share = partial(question.are_deterministic, rows)
             found.append(question.answers.find(table, may_share, may_wait=len(self.questions) == 1))
-        all_answers = [question.answers for question in self.questions]
-        for span, part, must_run in with_stored_answers(table, all_answers, found):
+        for span, part, must_run in with_stored_answers(table, [q.answers for q in self.questions], found):
             is_sent, waits = np.any(must_run, axis=0), found[0][span] == WAITS
             if waits.any():
-                all_answers[0].hold(part.filter(waits))
+                self._first.answers.hold(part.filter(waits))
             if (is_complete := ~is_sent & ~waits).any():
-                yield Rows.complete(self._finished(part.filter(is_complete)))
+                self.pass_on(self._finished(part.filter(is_complete)))
             if is_sent.any():
-                rows = self._side_by_side(part, [rows[span] for rows in asked], must_run)
-                yield rows if is_sent.all() else rows.take(np.flatnonzero(is_sent).tolist())
-
-    def _side_by_side(self, table: pa.Table, asked: list[Rows], must_run: list[Any]) -> Rows:
-        """With several, a row's input and details are lists, with None for a question that is not asked."""
-        if len(asked) == 1:
-            return replace(asked[0], table=table)
-        inputs = [
-            [prompt if runs else None for prompt, runs in zip(rows.inputs, mask, strict=True)]
-            for rows, mask in zip(asked, must_run, strict=True)
-        ]
-        params = [rows.details or [None] * len(table) for rows in asked]
-        share = min(question.target.one_pass_share for question in self.questions)
-        target = self.questions[0].target._replace(questions=len(asked), one_pass_share=share)
-        sizes = np.sum([rows.sizes for rows in asked], axis=0)
-        return Rows(target, table, list(zip(*inputs, strict=True)), sizes, list(zip(*params, strict=True)))
+                sizes = np.sum([rows.sizes[span] for rows in each], axis=0)
+                rows = Rows(self._target, part, _side_by_side([r.asks[span] for r in each], must_run), sizes)
+                yield rows if is_sent.all() else rows.take(np.flatnonzero(is_sent))
 
     def request(self, rows: Rows) -> RowsRequest:
-        first, target = self.questions[0], rows.target
-        assert target
-        inputs, own, params = rows.inputs, rows.details, first.params
-        if target.questions:
-            places = [(row, n) for row in range(len(rows)) for n in range(target.questions)]
-            places = [(row, n) for row, n in places if is_asked(inputs[row][n])]
-            inputs = [inputs[row][number] for row, number in places]
-            if own and len(self.questions) > 1:
-                params, own = {}, [self.questions[n].params | (own[row][n] or {}) for row, n in places]
-            elif own:
-                own = [own[row] for row, _ in places]
-        return RowsRequest(target.kind, inputs, params, own, target.task, self._dtype)
+        asks, params, target = list(flatten(rows.asks)), self._first.params, rows.target
+        if len(self.questions) > 1:
+            each = zip(cycle(self.questions), asks)
+            asks, params = [(prompt, question.params | (own or {})) for question, (prompt, own) in each], {}
+        if target.questions > 1:
+            asks = [(prompt, own) for prompt, own in asks if is_asked(prompt)]
+        inputs, own = map(list, zip(*asks, strict=True))
+        row_params = own if own.count(None) < len(own) else None
+        return RowsRequest(target.kind, inputs, params, row_params, target.task, self._first.dtype)
 
     def answered(self, rows: Rows, result: RowsResult) -> pa.Table:
-        first, table = self.questions[0], rows.table
-        if result.revision:
-            is_adapted = "+" in result.revision and names_an_adapter(self.request(rows))
-            first.answers.store.check_revision(result.model, result.revision, is_adapted=is_adapted)
-        places: list[int | None] = []  # of each question of each row, in the result
-        if rows.target and rows.target.questions:
+        table, prompts = rows.table, [prompt for prompt, _ in flatten(rows.asks)]
+        if rows.target.questions > 1:
             sent = count()
-            places = [next(sent) if is_asked(prompt) else None for row in rows.inputs for prompt in row]
-        if len(self.questions) == 1:
-            columns = first.read(rows.inputs, part_of(result, places) if places else result)
-            return self._finished(first.answers.fill(table, range(len(rows)), columns))
+            result = part_of(result, [next(sent) if is_asked(prompt) else None for prompt in prompts])
+        if (each := len(self.questions)) == 1:
+            columns = self._first.read(prompts, result)
+            return self._finished(self._first.answers.fill(table, range(len(rows)), columns))
         for number, question in enumerate(self.questions):
-            own = places[number :: len(self.questions)]
-            if asked := [row for row, place in enumerate(own) if place is not None]:
-                inputs = [rows.inputs[row][number] for row in asked]
-                columns = question.read(inputs, part_of(result, [own[row] for row in asked]))
-                table = question.answers.fill(table, asked, columns)
+            if places := [at for at in range(number, len(prompts), each) if is_asked(prompts[at])]:
+                columns = question.read([prompts[at] for at in places], part_of(result, places))
+                table = question.answers.fill(table, [at // each for at in places], columns)
         return self._finished(table)
 
-    def failed(self, rows: Rows, failure: Failure) -> pa.Table:
-        table = rows.table
-        for number, question in enumerate(self.questions):
-            if len(self.questions) == 1 or is_asked(rows.inputs[0][number]):
+    def failed(self, row: Rows, failure: Failure) -> pa.Table:
+        table = row.table
+        for question, (prompt, _) in zip(self.questions, row.asks[0], strict=False):
+            if prompt is not None:
                 table = question.answers.fill(table, [0], {question.answers.error: [failure.message]})
         return self._finished(table)
 
@@ -138,18 +114,13 @@ class ModelStep(Step):
             table = question.answers.finished(table)
         return table
 
-    def pack(self, rows: Rows) -> list[bytes]:
-        return row_contents(rows.inputs, rows.details, {})
-
-    def unpack(self, packed: bytes) -> tuple[Any, Any]:
-        input, _, params = packed.partition(b"\n")
-        return orjson.loads(input), orjson.loads(params) if params else None
-
     def notes(self) -> list[str]:
         return [note for question in self.questions for note in question.notes()]
 
 
-def names_an_adapter(request: RowsRequest) -> bool:
-    """A row's own parameters may still be JSON text."""
-    given = [request.params, *(request.row_params or ())]
-    return any(isinstance(params, dict | str) and "lora" in params for params in given)
+def _side_by_side(by_question: list[list[Any]], must_run: list[Any]) -> list[Any]:
+    """What each row asks. A question that need not be run keeps its place, with no prompt."""
+    if len(by_question) == 1:
+        return by_question[0]
+    rows = zip(zip(*by_question, strict=True), np.transpose(must_run).tolist(), strict=True)
+    return [[ask if runs else (None, None) for [ask], runs in zip(*row, strict=True)] for row in rows]
