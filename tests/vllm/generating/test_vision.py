@@ -25,6 +25,7 @@ def vision(warm, site, tmp_path_factory):
 
     for colour in ("red", "blue", "green"):
         Image.new("RGB", (40, 40), colour).save(site.listed / f"{colour}.png")
+    Image.new("RGB", (400, 3), "blue").save(site.listed / "wide.png")
     Image.new("RGB", (40, 40), "black").save(site.unlisted / "secret.png")
     (site.listed / "link.png").symlink_to(site.unlisted / "secret.png")
     engine = {
@@ -51,9 +52,9 @@ def image(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def sees(vision, part, **params):
-    """What the model makes of a part, as the likelihood of its first token."""
-    conversation = [{"role": "user", "content": [part, {"type": "text", "text": "a"}]}]
+def sees(vision, *parts, **params):
+    """What the model makes of some parts, as the likelihood of its first token."""
+    conversation = [{"role": "user", "content": [*parts, {"type": "text", "text": "a"}]}]
     result = vision.generate(conversation, temperature=0, max_tokens=1, logprobs=0, **params)
     return result.choices[0].logprobs[0].logprob
 
@@ -67,18 +68,24 @@ def test_an_image_changes_the_answer_and_reads_the_same_from_every_listed_place(
 
 
 @pytest.mark.parametrize("options", [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 32}}])
-def test_an_image_in_one_tile_or_several_gets_the_answer_of_transformers(vision, site, options):
+@pytest.mark.parametrize("names", [["red"], ["wide", "red"]])
+def test_an_image_in_one_tile_or_several_gets_the_answer_of_transformers(vision, site, names, options):
     from PIL import Image
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    processor, file = AutoProcessor.from_pretrained(vision.source), site.listed / "red.png"
-    parts = [{"type": "image"}, {"type": "text", "text": "a"}]
+    processor = AutoProcessor.from_pretrained(vision.source)
+    files = [site.listed / f"{name}.png" for name in names]
+    parts = [*({"type": "image"} for _ in files), {"type": "text", "text": "a"}]
     prompt = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
     inputs = processor(
-        text=prompt, images=[Image.open(file)], add_special_tokens=False, return_tensors="pt", **options
+        text=prompt,
+        images=list(map(Image.open, files)),
+        add_special_tokens=False,
+        return_tensors="pt",
+        **options,
     )
     logits = AutoModelForImageTextToText.from_pretrained(vision.source)(**inputs).logits[0, -1]
-    ours = sees(vision, image(data_url(file)), extra={"mm_processor_kwargs": options})
+    ours = sees(vision, *map(image, map(data_url, files)), extra={"mm_processor_kwargs": options})
     assert ours == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
 
 
