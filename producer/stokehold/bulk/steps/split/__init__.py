@@ -66,7 +66,7 @@ class Split(Step):
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         assert self._budget
         tokenizer, room, prefix, lower_case = self._budget
-        sizes: Any = {"tokens": self._tokens, "overlap": self._overlap, "room": room}
+        sizes: Any = {"most": self._tokens, "overlap": self._overlap, "room": room}
         splitters = Children(split_texts, tokenizer=tokenizer, lower_case=lower_case, prefix=prefix, **sizes)
         taken, given, last_rows = 0, 0, dict[str, int]()
         spans: list[list[Span]] = []
@@ -115,7 +115,7 @@ def _cut(long: _Long, indices: list[int], splitters: Children) -> tuple[_Long, l
     sound = [index for index in indices if index not in unreadable]
     texts = orjson.dumps([(long.texts[index], long.frames[index]) for index in sound])
     try:
-        spans = dict(zip(sound, splitters.call(texts, page_starts=long.rest.page_starts), strict=True))
+        spans = dict(zip(sound, splitters.call(texts, pages=long.rest.page_starts), strict=True))
     except ChildEnded as ended:
         # To fail these rows instead would give the later rows other numbers when the run resumes.
         said = f"the process that cuts chunks died (exit code {ended}); the same command resumes the run"

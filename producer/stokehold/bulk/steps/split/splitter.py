@@ -6,7 +6,7 @@ Child processes load it, so that many cores cut texts. To start quickly, it impo
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -27,10 +27,6 @@ _LOOKAHEAD = 16  # characters past a span's limit that may show a break to be th
 Span = tuple[int, int, int | None]  # its start, its end and its page
 
 
-class DoesNotFit(Exception):
-    """Not even one character fits."""
-
-
 class Splitter:
     """Only a span's worth is tokenised at a time, so memory does not grow with the text."""
 
@@ -48,85 +44,53 @@ class Splitter:
         return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0])
 
     def split(
-        self,
-        text: str,
-        frames: list[list[str]],
-        page_starts: list[int] | None,
-        tokens: int,
-        overlap: int,
-        room: int,
-    ) -> Iterator[Span]:
-        """No span crosses a page's end, so its page is exact.
+        self, text: str, frames: list[list[str]], pages: list[int] | None, most: int, overlap: int, room: int
+    ) -> list[Span]:
+        """Spans that cover all but white space, or none if a character cannot fit. `pages` are their starts.
 
-        A span has `tokens` at most. Put between the parts of any of the frames, it has `room` at most.
+        A span has `most` tokens at most. Put between the parts of any of the frames, it has `room` at most.
         """
 
         def excess(span: str) -> int:
             counts = {prompt: self.count(prompt) for prompt in {span, *map(span.join, frames)}}
-            return max(counts[span] - tokens, max(counts.values()) - room)
+            return max(counts[span] - most, max(counts.values()) - room)
 
-        size = min(
-            tokens, *((room - self.count("".join(frame))) // max(1, len(frame) - 1) for frame in frames)
-        )
+        size = min(most, *((room - self.count("".join(frame))) // max(1, len(frame) - 1) for frame in frames))
         if size < 1:
-            raise DoesNotFit
-        for page, (first, last) in enumerate(pairwise([*(page_starts or [0]), len(text)]), 1):
-            for start, end in self._spans(text[first:last], size, overlap * size // tokens, excess):
-                yield first + start, first + end, page if page_starts else None
+            return []
+        spans: list[Span] = []
+        for number, (first, last) in enumerate(pairwise([*(pages or [0]), len(text)]), 1):
+            page = text[first:last]
+            start = new = _next_word(page, 0)  # with an overlap, a span starts before its new text
+            while new < len(page):
+                tokens = self._token_starts(page, start, size)
+                if end := _fitting_end(page, start, new, tokens, size, excess):
+                    spans.append((first + start, first + end, number if pages else None))
+                    start = _overlap_start(page, start, end, tokens, overlap * size // most)
+                    new = _next_word(page, end)
+                elif start < new:  # the overlap left no room
+                    start = new
+                else:
+                    return []
+        return spans
 
-    def _spans(
-        self, text: str, size: int, overlap: int, excess: Callable[[str], int]
-    ) -> Iterator[tuple[int, int]]:
-        """Offsets that cover all but the white space between spans.
-
-        `excess` says by how many tokens a span is too long, as it will be sent.
-        """
-        covered, last = 0, len(text.rstrip())
-        start = _next_word(text, 0)
-        while covered < last:
-            tokens = self._tokens_from(text, start, size)
-            end = _fitting_end(text, tokens, max(start, _next_word(text, covered)), last, size, excess)
-            if end is None and start >= covered:
-                raise DoesNotFit
-            if end is None:  # the overlap left no room for new text
-                start = _next_word(text, covered)
-                continue
-            yield start, end
-            covered, start = end, _overlap_start(text, tokens, end, overlap)
-
-    def _tokens_from(self, text: str, start: int, size: int) -> "_Tokens":
-        """More than `size` tokens, or all that are left."""
+    def _token_starts(self, text: str, start: int, size: int) -> list[int]:
+        """Of more than `size` tokens, or of all that are left."""
         length = size * _CHARACTERS_PER_TOKEN
         while True:
             encoding = self._tokenizer.encode(text[start : start + length], add_special_tokens=False)
             if len(encoding) > size or start + length >= len(text):
-                return _Tokens(encoding, start)
+                return [start + offset for offset, _ in encoding.offsets]
             length *= 2
 
 
-class _Tokens:
-    """Where each token starts in the whole text."""
-
-    def __init__(self, encoding: Any, start: int) -> None:
-        self._encoding, self.start = encoding, start
-
-    def __len__(self) -> int:
-        return len(self._encoding)
-
-    def __getitem__(self, index: int) -> int:
-        return self.start + int(self._encoding.token_to_chars(index)[0])
-
-
 def _fitting_end(
-    text: str, tokens: _Tokens, new: int, last: int, size: int, excess: Callable[[str], int]
+    text: str, start: int, new: int, tokens: list[int], size: int, excess: Callable[[str], int]
 ) -> int | None:
-    """An end past `new`, the first character that no span has yet."""
-    while size > 0:
-        limit = tokens[size] if size < len(tokens) else last
-        if limit <= new:
-            break
-        end = last if limit >= last else _best_end(text, new, limit)
-        if (over := excess(text[tokens.start : end])) <= 0:
+    """An end past `new`. `excess` says by how many tokens a span is too long, as it will be sent."""
+    while size > 0 and (limit := tokens[size] if size < len(tokens) else len(text)) > new:
+        end = _best_end(text, new, limit) if _WORD.search(text, limit) else start + len(text[start:].rstrip())
+        if (over := excess(text[start:end])) <= 0:
             return end
         size = min(size - 1, bisect_left(tokens, end) - over)
     return None
@@ -143,15 +107,15 @@ def _best_end(text: str, new: int, limit: int) -> int:
     return limit
 
 
-def _overlap_start(text: str, tokens: _Tokens, end: int, overlap: int) -> int:
+def _overlap_start(text: str, start: int, end: int, tokens: list[int], overlap: int) -> int:
     """The earliest sentence in the span's last `overlap` tokens, or else the earliest word."""
     count = bisect_left(tokens, end)
     if not overlap or count <= overlap:
         return _next_word(text, end)
-    earliest = max(tokens[count - overlap], tokens.start + 1)
-    sentence = _SENTENCE_END.search(text, max(tokens.start, earliest - 2), end)
-    if sentence and earliest <= (start := _next_word(text, sentence.end())) < end:
-        return start
+    earliest = max(tokens[count - overlap], start + 1)
+    sentence = _SENTENCE_END.search(text, max(start, earliest - 2), end)
+    if sentence and earliest <= (after := _next_word(text, sentence.end())) < end:
+        return after
     space = _SPACE.search(text, earliest - 1, end)
     return _next_word(text, space.start() if space else earliest)
 
@@ -165,12 +129,9 @@ _splitter = cache(Splitter)
 
 
 def split_texts(texts: bytes, tokenizer: str, lower_case: bool, prefix: str, **rest: Any) -> list[list[Span]]:
-    """`texts` has each text with its frames. A text gets no spans if none of it fits."""
-    splitter, found = _splitter(tokenizer, lower_case), []
-    for text, frames in json.loads(texts):
-        prefixed = [[prefix + first, *others] for first, *others in frames]
-        try:
-            found.append(list(splitter.split(text, prefixed, **rest)))
-        except DoesNotFit:
-            found.append([])
-    return found
+    """`texts` has each text with its frames. The model's own `prefix` goes before each frame."""
+    splitter = _splitter(tokenizer, lower_case)
+    return [
+        splitter.split(text, [[prefix + first, *others] for first, *others in frames], **rest)
+        for text, frames in json.loads(texts)
+    ]
