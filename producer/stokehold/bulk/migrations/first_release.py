@@ -9,12 +9,12 @@ import orjson
 
 from stokehold.bulk.cells import fold
 from stokehold.bulk.sources import Source
+from stokehold.bulk.sources.csv import MAX_ROW_LENGTH, CsvReader, is_blank
+from stokehold.bulk.sources.csv_header import DELIMITERS
 from stokehold.bulk.sources.file import File
 from stokehold.bulk.sources.isolated.titles import HEADER_LINES
 from stokehold.bulk.sources.lines import JsonReader
 from stokehold.bulk.sources.reader import explaining
-from stokehold.bulk.sources.tables.csv import CsvReader, is_blank
-from stokehold.bulk.sources.tables.csv_header import DELIMITERS
 
 READER_VERSION = 2
 _OLD_DELIMITERS = "\x1f" + DELIMITERS  # the first stood for none
@@ -67,8 +67,7 @@ def _csv_fault(reader: CsvReader, columns: list[str]) -> str | None:
 
 def _old_header(file: File) -> tuple[int, str]:
     """It split each line into as many cells as it could, and took the wider of the first two that fit."""
-    with file.open_text(newline=None) as text:
-        head = [line[: 2**16] for line in islice(text, HEADER_LINES)]
+    head = [line[: 2**16] for line in islice(file.text(MAX_ROW_LENGTH, newline=None), HEADER_LINES)]
     splits = []
     for number, line in enumerate(head):
         ways = [(number, own, next(csv.reader([line], delimiter=own), [])) for own in _OLD_DELIMITERS]

@@ -11,7 +11,7 @@ import posixpath
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
@@ -48,7 +48,7 @@ CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read an input. docs/bulk.md describes the options of these names."""
+    """How to read an input. `stokehold run --help` describes the options of these names."""
 
     format: str | None = None
     delimiter: str | None = None
@@ -69,8 +69,7 @@ def ending(name: str) -> str:
 
 def inner_ending(name: str) -> str:
     """That of a.csv.gz is .csv."""
-    is_packed = ending(name) in CODECS or ending(name) == ".zip"
-    return ending(posixpath.splitext(name)[0] if is_packed else name)
+    return ending(posixpath.splitext(name)[0] if ending(name) in (*CODECS, ".zip") else name)
 
 
 class InputChanged(InvalidRequest):
@@ -118,15 +117,17 @@ class File:
     archive: Callable[[], zipfile.ZipFile] | None = None
     _stored: IO[bytes] | None = None
 
+    @property
+    def path(self) -> str:
+        return f"{self.place}/{self.member.filename}" if self.member else str(self.place)
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with ExitStack() as opened:
-            file = self._stored = opened.enter_context(self._open_stored(opened))
-            if decompress := CODECS.get(ending(self.member.filename if self.member else self.place.name)):
-                file = opened.enter_context(decompress(file))
+        decompress = CODECS.get(ending(self.path), nullcontext)
+        with self._open_stored() as self._stored, decompress(self._stored) as file:
             yield file
 
-    def _open_stored(self, opened: ExitStack) -> IO[bytes]:
+    def _open_stored(self) -> IO[bytes]:
         if not (self.archive and self.member):
             return open_unchanged(self.place, self.stamp)
         if self.member.compress_type != zipfile.ZIP_BZIP2:
@@ -135,42 +136,37 @@ class File:
         stored = copy.copy(self.member)
         stored.compress_type, stored.file_size = zipfile.ZIP_STORED, stored.compress_size
         del stored.CRC
-        return bz2.open(opened.enter_context(self.archive().open(stored)))
+        return bz2.open(self.archive().open(stored))
 
-    @contextmanager
-    def open_text(self, newline: str | None) -> Iterator[io.TextIOWrapper]:
-        """A byte that is not text becomes a lone surrogate, so that it fails only its own row."""
-        encoding = "utf-8-sig" if self.reading.encoding == "utf-8" else self.reading.encoding
+    def text(
+        self, length: int, newline: str | None, read: Callable[[Any, int], str] = io.TextIOWrapper.readline
+    ) -> Iterator[str]:
+        """In pieces of this length at most, which by default end with a line.
+
+        A byte that is not text becomes a lone surrogate, so that it fails only its own row.
+        """
+        encoding, unpacked = "utf-8-sig" if self.reading.encoding == "utf-8" else self.reading.encoding, 0
         with self.open() as file, io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
-            yield text
-
-    def lines(self, limit: int, newline: str | None) -> Iterator[str]:
-        """A line over the limit is cut just past it, and the caller must refuse it."""
-        return self.pieces(io.TextIOWrapper.readline, limit + 1, newline)
-
-    def pieces(self, read: Callable[[Any, int], str], length: int, newline: str | None) -> Iterator[str]:
-        unpacked = 0
-        with self.open_text(newline) as text:
             while piece := read(text, length):
                 yield piece
                 if (unpacked := unpacked + len(piece)) > _ALWAYS_UNPACKED_BYTES:
                     self.check_unpacked(unpacked)
+
+    def head(self, length: int = 1024) -> str:
+        """Refuses UTF-16 and binary files, which would pass for UTF-8 with NULs."""
+        head = next(self.text(length, "", io.TextIOWrapper.read), "")
+        if "\0" in head[:8]:
+            raise InvalidRequest(f"{self.name}: {not_text(self.reading.encoding)}")
+        return head
 
     def check_unpacked(self, size: int) -> None:
         if size > max(_ALWAYS_UNPACKED_BYTES, _MAX_EXPANSION * self.size):
             limit = f"{_MAX_EXPANSION:,} times its size, which is the limit"
             raise InvalidRequest(f"{self.name} unpacks to over {limit}: save it uncompressed")
 
-    def check_is_text(self) -> None:
-        """UTF-16 and many binary files pass for UTF-8, with NULs among their first characters."""
-        with self.open_text(None) as text:
-            if "\0" in text.read(8):
-                raise InvalidRequest(f"{self.name}: {not_text(self.reading.encoding)}")
-
     def partitions(self) -> dict[str, str | None]:
         """As in Hive, a folder called lang=en gives the column `lang`. The names are folded."""
-        path = f"{self.place}/{self.member.filename}" if self.member else str(self.place)
-        folders = path.encode(errors="backslashreplace").decode().split("/")[:-1]
+        folders = self.path.encode(errors="backslashreplace").decode().split("/")[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
         return {fold(key): None if value == _NULL_PARTITION else value for key, value in pairs}
 
@@ -179,9 +175,7 @@ class File:
         """How many of its stored bytes have been read."""
         if self._stored is None or self._stored.closed:
             return self.size
-        if self.member:
-            return self.size * self._stored.tell() // max(1, self.member.file_size)
-        return self._stored.tell()
+        return self.size * self._stored.tell() // max(1, self.member.file_size if self.member else self.size)
 
 
 def fingerprints(files: list[File]) -> dict[str, str]:

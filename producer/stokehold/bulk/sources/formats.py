@@ -1,17 +1,19 @@
 """The kinds of file that a run reads. A new format is a reader and an entry in this table."""
 
 import os
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from stokehold.bulk.places import Location
+from stokehold.bulk.sources.columnar import ArrowReader, ParquetReader
+from stokehold.bulk.sources.csv import CsvReader
 from stokehold.bulk.sources.documents import DocumentReader, GeotiffReader, ImageReader, RecordingReader
-from stokehold.bulk.sources.file import Reading, inner_ending
+from stokehold.bulk.sources.file import File, Reading, inner_ending
 from stokehold.bulk.sources.lines import JsonReader, TextReader
 from stokehold.bulk.sources.reader import Reader
-from stokehold.bulk.sources.tables.arrow import ArrowReader
-from stokehold.bulk.sources.tables.csv import CsvReader
-from stokehold.bulk.sources.tables.parquet import ParquetReader
-from stokehold.bulk.sources.tables.workbook import WorkbookReader
+from stokehold.bulk.sources.workbook import WorkbookReader
+from stokehold_core.extras import require_modules
+from stokehold_core.jobs.errors import InvalidRequest
 
 NO_FORMAT = "its ending names no format"
 TABLES = ("parquet", "jsonl", "json", "csv", "tsv", "text", "excel", "arrow")  # which a user may name
@@ -25,6 +27,7 @@ _ASKED_FOR_BY = {
     "excel": "--format excel",
     "arrow": "--format arrow",
 }
+_DISTRIBUTIONS = {"PIL": "pillow", "anydoc": "firecrawl-anydoc"}  # by module, where the names differ
 
 
 class Format(NamedTuple):
@@ -75,12 +78,12 @@ def kind_named_by(data: Any) -> dict[str, Any]:
     return {"format": kind} if kind in TABLES else {kind: True}
 
 
-def format_of(name: str, reading: Reading) -> str | None:
-    """How this run reads the file, if it does."""
+def format_of(name: str, reading: Reading) -> str:
+    """How this run reads the file: empty if it does not."""
     kind = kind_of(reading)
     if kind and kind not in _ASKED_FOR_BY:
         return kind
-    return next((format for format in _formats_of(name) if FORMATS[format].kind == kind), None)
+    return next((format for format in _formats_of(name) if FORMATS[format].kind == kind), "")
 
 
 def why_left_out(name: str, reading: Reading) -> str:
@@ -94,3 +97,22 @@ def why_left_out(name: str, reading: Reading) -> str:
 def _formats_of(name: str) -> list[str]:
     own = inner_ending(name)
     return [format for format, endings in _ENDINGS.items() if own in endings]
+
+
+def libraries_for(files: list[File]) -> dict[str, str]:
+    """The version of each that these files need. Refuses them if one is missing."""
+    modules = sorted({module for file in files for module in FORMATS[file.format].modules.split()})
+    require_modules(*modules)
+    names = (_DISTRIBUTIONS.get(module, module) for module in ("stokehold", *modules))
+    return {name: version(name) for name in names}
+
+
+def open_readers(files: list[File]) -> list[Reader]:
+    """A table that cannot be opened borrows the columns of one that can. With none, the run is refused."""
+    readers = [FORMATS[file.format].reader(file) for file in files]
+    columns = next((reader.columns for reader in readers if reader.columns), [])
+    for reader in (reader for reader in readers if reader.fault):
+        if not columns:
+            raise InvalidRequest(f"{reader.name}: {reader.fault}")
+        reader.columns = columns
+    return readers

@@ -31,7 +31,7 @@ class TextReader(Reader):
     """Each line that is not blank is a row, with the one column `text`."""
 
     def open(self) -> None:
-        self.file.check_is_text()
+        self.file.head()
         self.columns = ["text"]
 
     def read(self, columns: list[str]) -> Iterator[Cells]:
@@ -42,10 +42,8 @@ class JsonReader(Reader):
     """Row by row, since Arrow's reader fails a whole block for one bad line."""
 
     def open(self) -> None:
-        self.file.check_is_text()
-        with self.file.open_text(None) as text:
-            may_be_array = self.file.format == "json" or inner_ending(self.name) == ".json"
-            self.is_array = may_be_array and bool(_ARRAY_START.match(text.read(1024)))
+        starts_array = bool(_ARRAY_START.match(self.file.head()))
+        self.is_array = starts_array and (self.file.format == "json" or inner_ending(self.name) == ".json")
         first = next(self.read([]), Cells([]))
         self.columns = first.columns
         if len(first) and not self.columns:
@@ -67,12 +65,12 @@ class JsonReader(Reader):
 def jsonl_cells(place: Location) -> Iterator[Cells]:
     """The lines of one file, even if none of them can be read."""
     file = File(place, place.name, "jsonl", Reading(), place.fs.size(place.path))
-    file.check_is_text()
+    file.head()
     return _parsed(file, _filled_lines(file), _line_record)
 
 
 def _filled_lines(file: File) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(file.lines(MAX_LINE_LENGTH, newline=None), 1):
+    for number, line in enumerate(file.text(MAX_LINE_LENGTH + 1, newline=None), 1):
         if len(line) > MAX_LINE_LENGTH:
             raise InvalidRequest(
                 f"{file.name}: line {number} is over the limit of {MAX_LINE_LENGTH >> 20} MiB: split it"
@@ -83,7 +81,7 @@ def _filled_lines(file: File) -> Iterator[tuple[int, str]]:
 
 def _items(file: File, on_fault: Callable[[str], None]) -> Iterator[tuple[None, str]]:
     """Each item's text, as far as the next can be found."""
-    pieces = file.pieces(io.TextIOWrapper.read, _PIECE_LENGTH, newline="")
+    pieces = file.text(_PIECE_LENGTH, "", io.TextIOWrapper.read)
     text, at, separator = "", 0, _BEFORE_FIRST
     while True:
         fault = None

@@ -7,7 +7,7 @@ import re
 import weakref
 import zipfile
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
@@ -24,72 +24,100 @@ from stokehold.bulk.sources.reader import explaining
 from stokehold_core.jobs.errors import InvalidRequest
 
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified", "created")
-_HIDDEN = "its name starts with . or _"
 _ZIP_ENCRYPTED = 0x1  # a flag of a member
+
+_Found = dict[str, dict[str, Any]]  # what the file system says of each file, by path
 
 
 class Listing:
     def __init__(self, input: Location, reading: Reading) -> None:
         self._input, self._fs, self._reading = input, input.fs, reading
         self._open_archive = lru_cache(1)(_open_archive)  # its members are read one after another
-        self.left_out: dict[str, str] = {}  # the reasons, by name
-        self.root = input.path  # the folder that names start from
+        self._left_out: dict[str, str] = {}  # the reasons, by name
+        self._root = input.path  # the folder that names start from
         if self._fs.isfile(input.path):
-            self.root = posixpath.dirname(str(input))
+            self._root = posixpath.dirname(str(input))
             files = self._named_file()
         elif self._fs.isdir(input.path):
             files = self._files_among(self._walk([input.path]))
         elif glob.has_magic(input.path):
-            while glob.has_magic(self.root):
-                self.root = posixpath.dirname(self.root)
+            while glob.has_magic(self._root):
+                self._root = posixpath.dirname(self._root)
             files = self._files_among(self._glob(input.path))
         elif self._fs.exists(input.path):
-            raise InvalidRequest(
-                f"{input} is a pipe or a device, which cannot be read twice: save it as a file"
-            )
+            raise InvalidRequest(f"{input} is a pipe or a device, which cannot be read twice: save it first")
         else:
             raise InvalidRequest(f"{input} does not exist")
-        self.files = sorted(files, key=lambda file: file.name)
-        if not self.files:
-            examples = "".join(f"; {name}: {reason}" for name, reason in sorted(self.left_out.items())[:3])
-            raise InvalidRequest(f"{input} has no files that this run reads{examples}")
-        [(name, count)] = Counter(file.name for file in self.files).most_common(1)
-        if count > 1:
-            raise InvalidRequest(f"{input} has {count} files called {name}: rename all but one")
+        self._files = sorted(files, key=lambda file: file.name)
+        for name, count in Counter(file.name for file in self._files).most_common(1):
+            if count > 1:
+                raise InvalidRequest(f"{input} has {count} files called {name}: rename all but one")
 
-    def _named_file(self) -> list[File]:
+    def files(
+        self, is_output: Callable[[Location], bool], output_exists: bool
+    ) -> tuple[list[File], dict[str, str]]:
+        """The files to read, and why each other is left out. A run's own output is neither."""
+        left_out, root = sorted(self._left_out.items()), Location(self._fs, self._root)
+        if not self._files:
+            examples = "".join(f"; {name}: {reason}" for name, reason in left_out[:3])
+            raise InvalidRequest(f"{self._input} has no files that this run reads{examples}")
+        files = [file for file in self._files if not is_output(file.place)]
+        if is_output(self._input) or not files or (len(files) < len(self._files) and not output_exists):
+            raise InvalidRequest(f"the output is, or holds, the input {self._input}: choose another")
+        return files, {name: reason for name, reason in left_out if not is_output(root / name)}
+
+    def _named_file(self) -> Iterator[File]:
         file = self._file(self._input.path, self._fs.info(self._input.path))
         if ending(file.name) == ".zip":
             return self._members(file)
         if format := file.format or self._reading.format:
-            return [replace(file, format=format)]
+            return iter([replace(file, format=format)])
         reason = why_left_out(file.name, self._reading)
         advice = f"; give one of: {', '.join(TABLES)}" if reason == NO_FORMAT else ""
         raise InvalidRequest(f"{file.name}: {reason}{advice}")
 
-    def _files_among(self, entries: Iterator[tuple[str, dict[str, Any]]]) -> list[File]:
-        files, found = [], dict(entries)
-        is_shard = self._saved_datasets(found)
+    def _files_among(self, found: _Found) -> Iterator[File]:
+        is_shard = self._saved_datasets(found) if kind_of(self._reading) in (None, "arrow") else {}
         for path, info in found.items():
             file = self._file(path, info)
-            if hidden := _hidden_part(file.name):
-                self.left_out[hidden] = _HIDDEN
-            elif is_shard.get(path):
-                files.append(replace(file, format="arrow"))
+            if self._leaves_hidden(file.name):
+                continue
+            if is_shard.get(path):
+                yield replace(file, format="arrow")
             elif path in is_shard:
-                self.left_out[file.name] = "it is a saved dataset's own record or cache"
+                self._left_out[file.name] = "it is a saved dataset's own record or cache"
             elif not file.format:
-                self.left_out[file.name] = why_left_out(file.name, self._reading)
+                self._left_out[file.name] = why_left_out(file.name, self._reading)
             elif info["type"] == "other":
-                self.left_out[file.name] = "it is a pipe or a device"
+                self._left_out[file.name] = "it is a pipe or a device"
             else:
-                files += self._members(file) if ending(file.name) == ".zip" else [file]
-        return files
+                yield from self._members(file) if ending(file.name) == ".zip" else [file]
 
-    def _saved_datasets(self, found: dict[str, Any]) -> dict[str, bool]:
+    def _members(self, archive: File) -> Iterator[File]:
+        """A zip archive is a folder. If it holds one file, that file goes by the archive's name."""
+        opened = partial(self._open_archive, archive.place, archive.stamp)
+        with explaining(archive.name):
+            members = [info for info in opened().infolist() if not info.is_dir()]
+        archive.check_unpacked(sum(info.file_size for info in members))
+        if any(info.flag_bits & _ZIP_ENCRYPTED for info in members):
+            raise InvalidRequest(f"{archive.name} has a password: unpack it, and run its files")
+        if not members:
+            self._left_out[archive.name] = "it holds no files"
+        visible = [info for info in members if not self._leaves_hidden(info.filename, f"{archive.name}/")]
+        for info in visible:
+            name, format = f"{archive.name}/{info.filename}", format_of(info.filename, self._reading)
+            file = replace(archive, member=info, archive=opened)
+            if len(visible) == 1 and (archive.format or format):
+                yield replace(file, format=archive.format or format)
+            elif ending(name) == ".zip":
+                self._left_out[name] = NO_FORMAT
+            elif not format:
+                self._left_out[name] = why_left_out(name, self._reading)
+            else:
+                yield replace(file, name=name, format=format, size=info.compress_size)
+
+    def _saved_datasets(self, found: _Found) -> dict[str, bool]:
         """The files that Hugging Face's `save_to_disk` wrote, each with whether it holds rows."""
-        if kind_of(self._reading) not in (None, "arrow"):
-            return {}
         is_shard: dict[str, bool] = {}
         for state in (path for path in found if path.endswith("/state.json")):
             folder = posixpath.dirname(state)
@@ -106,20 +134,28 @@ class Listing:
             is_shard[f"{posixpath.dirname(folder)}/dataset_dict.json"] = False
         return is_shard
 
+    def _leaves_hidden(self, name: str, inside: str = "") -> bool:
+        """Only the first hidden folder is named. As in Spark, the partition _id=1 is not hidden."""
+        parts = PurePosixPath(name).parts
+        for count, part in enumerate(parts, 1):
+            if part.startswith(".") or (part.startswith("_") and "=" not in part):
+                self._left_out[inside + "/".join(parts[:count])] = "its name starts with . or _"
+                return True
+        return False
+
     def _file(self, path: str, info: dict[str, Any]) -> File:
-        name = self._name(path)
-        format = format_of(name, self._reading) or ""
+        place, name, size = Location(self._fs, path), self._name(path), info.get("size") or 0
         stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), "")
-        return File(Location(self._fs, path), name, format, self._reading, info.get("size") or 0, stamp)
+        return File(place, name, format_of(name, self._reading), self._reading, size, stamp)
 
     def _name(self, path: str) -> str:
-        name = str(Location(self._fs, path)).removeprefix(self.root).lstrip("/")
+        name = str(Location(self._fs, path)).removeprefix(self._root).lstrip("/")
         return name.encode(errors="backslashreplace").decode()
 
-    def _glob(self, pattern: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _glob(self, pattern: str) -> _Found:
         """The files that match, and the files in the folders that match."""
         try:
-            matches = re.compile(glob_translate(pattern)).match
+            matches = re.compile("|".join(map(glob_translate, (pattern, f"{pattern}/**")))).match
         except ValueError as error:
             raise InvalidRequest(f"{pattern}: {error}") from None
         # Neither library's ** is safe with linked folders, so that part of the pattern is walked here.
@@ -128,83 +164,37 @@ class Listing:
             found = {path: self._followed(path) for path in glob.glob(start, include_hidden=True)}
         else:
             found = self._fs.glob(start, detail=True)
-        folders = [path for path, info in found.items() if info["type"] == "directory"]
-        yield from (
-            (path, info) for path, info in found.items() if info["type"] != "directory" and matches(path)
-        )
-        for path, info in self._walk(sorted(folders)):
-            if matches(path) or any(matches(str(parent)) for parent in PurePosixPath(path).parents):
-                yield path, info
+        found |= self._walk(sorted(path for path, info in found.items() if info["type"] == "directory"))
+        return {path: info for path, info in found.items() if info["type"] != "directory" and matches(path)}
 
-    def _walk(self, folders: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Every file under these folders, with what its file system says of it."""
+    def _walk(self, folders: list[str]) -> _Found:
         if not self._input.is_local:
-            for folder in folders:
-                found = self._fs.find(folder, detail=True)
-                yield from ((path, info) for path, info in found.items() if info["type"] != "directory")
-            return
+            entries = (entry for folder in folders for entry in self._fs.find(folder, detail=True).items())
+            return {path: info for path, info in entries if info["type"] != "directory"}
         # fsspec's own walk skips linked and unreadable folders without a word.
-        pending = deque(sorted(folders, key=os.path.islink))
+        found, pending = {}, deque(sorted(folders, key=os.path.islink))
         first_names: dict[str, str] = {}  # by real path
         while pending:
-            folder = pending.popleft()
-            name = self._name(folder)
-            if hidden := _hidden_part(name):
-                self.left_out[hidden] = _HIDDEN
-            elif (first := first_names.setdefault(os.path.realpath(folder), name)) != name:
-                self.left_out[name] = f"it is the same folder as {first or 'the input'}"
-            else:
-                for info in sorted(self._fs.ls(folder, detail=True), key=lambda info: str(info["name"])):
-                    if info["type"] == "directory":
-                        pending.appendleft(info["name"])
-                    elif info["islink"] and os.path.isdir(info["name"]):
-                        pending.append(info["name"])  # last, so that a folder is read under its own name
-                    else:
-                        yield info["name"], self._followed(info["name"]) if info["islink"] else info
+            if self._leaves_hidden(name := self._name(folder := pending.popleft())):
+                continue
+            if (first := first_names.setdefault(os.path.realpath(folder), name)) != name:
+                self._left_out[name] = f"it is the same folder as {first or 'the input'}"
+                continue
+            for info in sorted(self._fs.ls(folder, detail=True), key=lambda info: str(info["name"])):
+                if info["type"] == "directory":
+                    pending.appendleft(info["name"])
+                elif info["islink"] and os.path.isdir(info["name"]):
+                    pending.append(info["name"])  # last, so that a folder is read under its own name
+                else:
+                    found[info["name"]] = self._followed(info["name"]) if info["islink"] else info
+        return found
 
     def _followed(self, path: str) -> dict[str, Any]:
         """A broken link passes for a file, which is refused if the run comes to read it."""
         return self._fs.info(path) if os.path.exists(path) else {"type": "file"}
-
-    def _members(self, archive: File) -> list[File]:
-        """A zip archive is a folder. If it holds one file, that file goes by the archive's name."""
-        opened = partial(self._open_archive, archive.place, archive.stamp)
-        with explaining(archive.name):
-            members = [info for info in opened().infolist() if not info.is_dir()]
-        archive.check_unpacked(sum(info.file_size for info in members))
-        if any(info.flag_bits & _ZIP_ENCRYPTED for info in members):
-            raise InvalidRequest(f"{archive.name} has a password: unpack it, and run its files")
-        visible = [info for info in members if not _hidden_part(info.filename)]
-        files = []
-        for info in members:
-            name, format = f"{archive.name}/{info.filename}", format_of(info.filename, self._reading) or ""
-            file = replace(archive, member=info, archive=opened)
-            if visible == [info] and (archive.format or format):
-                files.append(replace(file, format=archive.format or format))
-            elif hidden := _hidden_part(info.filename):
-                self.left_out[f"{archive.name}/{hidden}"] = _HIDDEN
-            elif ending(name) == ".zip":
-                self.left_out[name] = NO_FORMAT
-            elif not format:
-                self.left_out[name] = why_left_out(name, self._reading)
-            else:
-                files.append(replace(file, name=name, format=format, size=info.compress_size))
-        if not members:
-            self.left_out[archive.name] = "it holds no files"
-        return files
 
 
 def _open_archive(place: Location, stamp: str) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(stored := open_unchanged(place, stamp))
     weakref.finalize(archive, stored.close)
     return archive
-
-
-def _hidden_part(name: str) -> str | None:
-    """The name as far as its first hidden file or folder. As in Spark, the partition _id=1 is not hidden."""
-    parts = PurePosixPath(name).parts
-    for count, part in enumerate(parts, 1):
-        is_partition = "=" in part
-        if part.startswith(".") or (part.startswith("_") and not is_partition):
-            return "/".join(parts[:count])
-    return None

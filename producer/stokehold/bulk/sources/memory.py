@@ -1,6 +1,7 @@
 """Data in memory: Arrow data, or any iterable of records or inputs. It is read once."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -33,15 +34,21 @@ class MemoryReader(Reader):
         self.first = Cells(next(self._rest, []))
         self.columns = self.first.columns if self.schema is None else self.schema.names
 
-    def read(self, columns: list[str]) -> Iterator[Cells]:
+    def cells(self, columns: list[str]) -> Iterator[Cells]:
+        """An iterator's errors are the user's own, and pass as they are."""
         wanted = list(map(self.columns.index, spellings_of(columns, self.columns)))
         for batch in filter(len, chain([self.first.data], self._rest)):
             if isinstance(batch, list):
                 yield Cells(batch)
             else:
-                yield from (
-                    Cells(batch[rows]) for rows in cuts(row_bytes(batch.select(wanted)), _BATCH_BYTES)
-                )
+                sizes = row_bytes(batch.select(wanted))
+                yield from (Cells(batch[rows]) for rows in cuts(sizes, _BATCH_BYTES))
+
+
+def lasts(data: Any) -> bool:
+    """Files, lists, tables and Arrow datasets do. An iterator is used up, and may never end."""
+    is_table = hasattr(data, "shape") or isinstance(data, pa.Array | pa.ChunkedArray)
+    return isinstance(data, os.PathLike | Sequence) or is_table or hasattr(data, "scanner")
 
 
 def _as_arrow(data: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.cells import Cells
+from stokehold.bulk.cells import Cells, spellings_of
 from stokehold.bulk.child import ChildEnded, Children
 from stokehold.bulk.sources.file import File, InputChanged, zstd
 from stokehold.bulk.sources.isolated import UnreadableFile, extract
@@ -38,9 +38,11 @@ class Reader:
     def __init__(self, file: File) -> None:
         self.file, self.name = file, file.name
         self.notes: dict[str, str] = {}  # for the user; by subject, since a file may be read more than once
+        self.partitions: dict[str, Any] = {}  # the columns that its folders give, with their values
         self.columns = self.schema.names if self.schema else []  # none if there are no rows to tell by
         try:
-            self.open()
+            with explaining(self.name):
+                self.open()
         except UnreadableFile as error:
             self.fault, self.columns, self.rows = str(error), [], 1
 
@@ -51,14 +53,22 @@ class Reader:
         """At least these columns, as far as the file has them."""
         raise NotImplementedError
 
-    def read_all(self, columns: list[str]) -> Iterator[Cells]:
+    def cells(self, columns: list[str]) -> Iterator[Cells]:
         """One failed row stands for whatever of the file cannot be read."""
         try:
             if self.fault:
                 raise UnreadableFile(self.fault)
-            yield from self.read(columns)
+            with explaining(self.name):
+                yield from map(self._with_partitions, self.read(columns))
         except UnreadableFile as error:
-            yield Cells([{}], {0: str(error)})
+            yield self._with_partitions(Cells([{}], {0: str(error)}))
+
+    def _with_partitions(self, cells: Cells) -> Cells:
+        return cells.with_columns({name: [value] * len(cells) for name, value in self.partitions.items()})
+
+    def positions(self, columns: list[str]) -> list[int]:
+        """Of those that it has. With none, the first stands in, so that its rows can be counted."""
+        return sorted(map(self.columns.index, spellings_of(columns, self.columns))) or [0]
 
     def content(self, limit: int | None = None) -> bytes:
         limit = limit or MAX_FILE_BYTES

@@ -11,10 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.cells import Cells, batched, fold, is_text, not_text
+from stokehold.bulk.cells import Cells, batched, is_text, not_text
+from stokehold.bulk.sources.csv_header import NO_DELIMITER, Header, find_header
 from stokehold.bulk.sources.isolated.titles import fits
 from stokehold.bulk.sources.reader import Reader
-from stokehold.bulk.sources.tables.csv_header import NO_DELIMITER, Header, find_header
 from stokehold_core.jobs.errors import InvalidRequest
 
 MAX_ROW_LENGTH = 2**23  # characters
@@ -33,13 +33,11 @@ class Record:
 class CsvReader(Reader):
     def open(self) -> None:
         file, reading = self.file, self.file.reading
-        file.check_is_text()
         # The module's own limit is 128 KiB a cell, and can be set only for the whole process.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
-        with file.open_text(newline="") as text:
-            head = io.StringIO(text.read(_HEAD_LENGTH), newline="").readlines()
+        head = io.StringIO(file.head(_HEAD_LENGTH), newline="").readlines()
         header = find_header(self.name, head, reading.delimiter)
-        if header is None and any(line.strip() for line in file.lines(MAX_ROW_LENGTH, newline="")):
+        if header is None and any(map(str.strip, file.text(MAX_ROW_LENGTH, newline=""))):
             raise InvalidRequest(f"{self.name}: its first lines are blank: move the header to the top")
         self.header = header or Header(0, 0, NO_DELIMITER, [])
         self.columns = self.header.columns
@@ -54,8 +52,7 @@ class CsvReader(Reader):
             )
 
     def read(self, columns: list[str]) -> Iterator[Cells]:
-        wanted = set(map(fold, columns))
-        positions = [index for index, name in enumerate(self.columns) if fold(name) in wanted] or [0]
+        positions = self.positions(columns)
         names = [self.columns[at] for at in positions]
         for batch in batched(self._rows(positions), itemgetter(0)):
             _, faults, *cells = zip(*batch, strict=True)
@@ -109,7 +106,7 @@ class CsvReader(Reader):
             )
 
     def _records(self) -> Iterator[Record]:
-        lines = islice(self.file.lines(MAX_ROW_LENGTH, newline=""), self.header.end, None)
+        lines = islice(self.file.text(MAX_ROW_LENGTH + 1, newline=""), self.header.end, None)
         taken: list[str] = []  # the lines of the record that is being parsed
         length = 0
 

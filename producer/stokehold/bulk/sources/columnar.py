@@ -1,4 +1,4 @@
-"""Parquet, in batches that are sized by what they decode to. The file's own sizes are of encoded values."""
+"""Parquet and Arrow, in batches that are sized by what they decode to, and not by what is stored."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,13 +9,36 @@ import pyarrow.parquet as pq
 
 from stokehold.bulk.cells import BATCH_BYTES, BATCH_ROWS, Cells, batched, not_text, spellings_of
 from stokehold.bulk.row_sizes import cuts, row_bytes
-from stokehold.bulk.sources.reader import Reader
+from stokehold.bulk.sources.isolated import UnreadableFile
+from stokehold.bulk.sources.reader import Reader, explaining
 
 _READ_BYTES = 2**26  # what one read may decode to, if every value in it is as long as can be
 _PAGE_BYTES = 2**20  # the usual size of a page, all of which one value may fill
 _NUMBER_BYTES = 8
 # Without the first two, Arrow holds a whole row group, which may be the whole file.
 _STREAMING = {"pre_buffer": False, "buffer_size": 2**20, "page_checksum_verification": True}
+
+
+class ArrowReader(Reader):
+    """The file format, which is also Feather's, or the stream format, which Hugging Face's datasets save."""
+
+    def open(self) -> None:
+        with explaining("the file", UnreadableFile):
+            with self.file.open() as stored:
+                self._open = pa.ipc.open_file if stored.read(6) == b"ARROW1" else pa.ipc.open_stream
+            with self.file.open() as stored:
+                self.schema = self._open(stored).schema
+        self.columns = self.schema.names
+
+    def read(self, columns: list[str]) -> Iterator[Cells]:
+        options = pa.ipc.IpcReadOptions(included_fields=self.positions(columns))
+        with explaining("the rest of the file", UnreadableFile), self.file.open() as stored:
+            batches = self._open(stored, options=options)
+            if isinstance(batches, pa.RecordBatchFileReader):
+                batches = map(batches.get_batch, range(batches.num_record_batches))
+            for batch in batches:
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and bad ones would crash it
+                yield from (Cells(batch[rows]) for rows in cuts(row_bytes(batch)))
 
 
 class ParquetReader(Reader):

@@ -1,1 +1,0 @@
-"""Files that name their columns: CSV, workbooks, Parquet and Arrow."""
