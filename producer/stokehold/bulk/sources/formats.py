@@ -1,6 +1,7 @@
 """The kinds of file that a run reads. A new format is a reader and an entry in this table."""
 
 import os
+from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _ASKED_FOR_BY = {
     "arrow": "--format arrow",
 }
 _DISTRIBUTIONS = {"PIL": "pillow", "anydoc": "firecrawl-anydoc"}  # by module, where the names differ
+_version = cache(version)  # each look-up takes milliseconds
 
 
 class Format(NamedTuple):
@@ -104,7 +106,7 @@ def libraries_for(files: list[File]) -> dict[str, str]:
     modules = sorted({module for file in files for module in FORMATS[file.format].modules.split()})
     require_modules(*modules)
     names = (_DISTRIBUTIONS.get(module, module) for module in ("stokehold", *modules))
-    return {name: version(name) for name in names}
+    return {name: _version(name) for name in names}
 
 
 def open_readers(files: list[File]) -> list[Reader]:

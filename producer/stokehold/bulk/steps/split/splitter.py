@@ -27,6 +27,19 @@ _LOOKAHEAD = 16  # characters past a span's limit that may show a break to be th
 Span = tuple[int, int, int | None]  # its start, its end and its page
 
 
+class _Tokens:
+    """Where each token starts in the whole text. Few are asked for, and a list of all would be slower."""
+
+    def __init__(self, encoding: Any, start: int) -> None:
+        self._encoding, self.start = encoding, start
+
+    def __len__(self) -> int:
+        return len(self._encoding)
+
+    def __getitem__(self, index: int) -> int:
+        return self.start + int(self._encoding.token_to_chars(index)[0])
+
+
 class Splitter:
     """Only a span's worth is tokenised at a time, so memory does not grow with the text."""
 
@@ -63,10 +76,10 @@ class Splitter:
             page = text[first:last]
             start = new = _next_word(page, 0)  # with an overlap, a span starts before its new text
             while new < len(page):
-                tokens = self._token_starts(page, start, size)
-                if end := _fitting_end(page, start, new, tokens, size, excess):
+                tokens = self._tokens_from(page, start, size)
+                if end := _fitting_end(page, tokens, new, size, excess):
                     spans.append((first + start, first + end, number if pages else None))
-                    start = _overlap_start(page, start, end, tokens, overlap * size // most)
+                    start = _overlap_start(page, tokens, end, overlap * size // most)
                     new = _next_word(page, end)
                 elif start < new:  # the overlap left no room
                     start = new
@@ -74,23 +87,21 @@ class Splitter:
                     return []
         return spans
 
-    def _token_starts(self, text: str, start: int, size: int) -> list[int]:
-        """Of more than `size` tokens, or of all that are left."""
+    def _tokens_from(self, text: str, start: int, size: int) -> _Tokens:
+        """More than `size` tokens, or all that are left."""
         length = size * _CHARACTERS_PER_TOKEN
         while True:
             encoding = self._tokenizer.encode(text[start : start + length], add_special_tokens=False)
             if len(encoding) > size or start + length >= len(text):
-                return [start + offset for offset, _ in encoding.offsets]
+                return _Tokens(encoding, start)
             length *= 2
 
 
-def _fitting_end(
-    text: str, start: int, new: int, tokens: list[int], size: int, excess: Callable[[str], int]
-) -> int | None:
+def _fitting_end(text: str, tokens: _Tokens, new: int, size: int, excess: Callable[[str], int]) -> int | None:
     """An end past `new`. `excess` says by how many tokens a span is too long, as it will be sent."""
     while size > 0 and (limit := tokens[size] if size < len(tokens) else len(text)) > new:
-        end = _best_end(text, new, limit) if _WORD.search(text, limit) else start + len(text[start:].rstrip())
-        if (over := excess(text[start:end])) <= 0:
+        end = _best_end(text, new, limit) if _WORD.search(text, limit) else len(text.rstrip())
+        if (over := excess(text[tokens.start : end])) <= 0:
             return end
         size = min(size - 1, bisect_left(tokens, end) - over)
     return None
@@ -107,13 +118,13 @@ def _best_end(text: str, new: int, limit: int) -> int:
     return limit
 
 
-def _overlap_start(text: str, start: int, end: int, tokens: list[int], overlap: int) -> int:
+def _overlap_start(text: str, tokens: _Tokens, end: int, overlap: int) -> int:
     """The earliest sentence in the span's last `overlap` tokens, or else the earliest word."""
     count = bisect_left(tokens, end)
     if not overlap or count <= overlap:
         return _next_word(text, end)
-    earliest = max(tokens[count - overlap], start + 1)
-    sentence = _SENTENCE_END.search(text, max(start, earliest - 2), end)
+    earliest = max(tokens[count - overlap], tokens.start + 1)
+    sentence = _SENTENCE_END.search(text, max(tokens.start, earliest - 2), end)
     if sentence and earliest <= (after := _next_word(text, sentence.end())) < end:
         return after
     space = _SPACE.search(text, earliest - 1, end)
