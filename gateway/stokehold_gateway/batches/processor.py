@@ -223,7 +223,9 @@ class BatchRun:
     async def _write_files(self, cause: Cause | None) -> Results:
         # Each attempt has new ids, so a runner that has lost its lease writes only files that nobody sees.
         results = Results(self._storage, self._batch, new_id("file-"), new_id("file-"))
-        files = {"output": results.output, "error": results.errors}
+        files = {"output": results.output}
+        if cause or self._fields["failed"]:  # an unused file would cost three writes to Redis's disk
+            files["error"] = results.errors
         try:
             for written in files.values():
                 await self._service.records.reserve_output(written.id, self._batch.tenant, _WRITE_SECONDS)
