@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import re
-from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
+import orjson
 import pydantic
 
 from stokehold_core.jobs.errors import InvalidRequest
@@ -43,6 +44,8 @@ class Call:
         self.context = context
         self.salt = _cache_salt(context.tenant, params.cache_salt)
         self.submitted = False
+        # The engine's error, held for `raise_failure`. A streaming handler would turn it into text.
+        self.failure: BaseException | None = None
         self._params = params
         self._slot = ExitStack()
         self._options = {"priority": context.priority, "trace_headers": context.trace}
@@ -100,6 +103,23 @@ class Call:
         with self._slot:
             self._slot.callback(slots.release)
             yield
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    async def read_stream(self, events: AsyncGenerator[str, None], on_choice: Callable[[Any], None]) -> None:
+        """The choices in a handler's server-sent events."""
+        async with aclosing(events):
+            async for event in events:
+                self.raise_failure()
+                if event.startswith("data: {"):
+                    chunk = orjson.loads(event.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise RuntimeError(chunk["error"]["message"])
+                    for choice in chunk["choices"]:
+                        on_choice(choice)
+        self.raise_failure()
 
     @contextmanager
     def refusals(self) -> Iterator[None]:

@@ -7,10 +7,9 @@ response model and its JSON.
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any
 
-import orjson
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.inputs import tokens_input
@@ -82,7 +81,6 @@ class _GenerateCall(Call):
         self._streams = on_delta is not None
         self._is_chat = request.is_chat
         self._outputs: AsyncGenerator[Any, None] | None = None
-        self._failure: BaseException | None = None
 
     def body(self, protocol: Any, fields: dict[str, Any]) -> Any:
         body = super().body(protocol, fields)
@@ -120,12 +118,12 @@ class _GenerateCall(Call):
         uses_parser = parser is not None and bool(chat.body.tools or parser.reasoning_parser_cls)
         chat.body.stream = self._streams or not uses_parser
         response = await handler.create_chat_completion(chat.body)
-        self._raise_engine_failure()
+        self.raise_failure()
         accepted(response)
         if not uses_parser:
             await self._read_outputs()
         elif self._streams:
-            await self._read_chunks(response)
+            await self.read_stream(response, self.answer.add_parsed)
         else:
             for choice in response.choices:
                 self.answer.add_parsed(choice.model_dump(exclude={"logprobs"}))
@@ -158,25 +156,9 @@ class _GenerateCall(Call):
                 self.answer.record(output, with_text=False)
                 yield output
         except (Exception, asyncio.CancelledError) as error:
-            # A streaming handler would log the error and turn it into text, so it is raised later.
-            self._failure = error
+            self.failure = error
             if not self._streams:
                 raise
-
-    async def _read_chunks(self, events: AsyncGenerator[str, None]) -> None:
-        async with aclosing(events):
-            async for event in events:
-                self._raise_engine_failure()
-                if event.startswith("data: {"):
-                    chunk = orjson.loads(event[len("data: ") :])
-                    if "error" in chunk:
-                        raise RuntimeError(chunk["error"]["message"])
-                    for choice in chunk["choices"]:
-                        self.answer.add_parsed(choice)
-
-    def _raise_engine_failure(self) -> None:
-        if self._failure:
-            raise self._failure
 
     def decode(self, ids: list[int]) -> str:
         tokenizer = self.serving.tokens.tokenizer

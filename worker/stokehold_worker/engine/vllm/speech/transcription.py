@@ -6,7 +6,6 @@ from contextlib import aclosing
 from typing import Any
 
 import numpy as np
-import orjson
 from fastapi import UploadFile
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
@@ -17,6 +16,7 @@ from stokehold_core.jobs.requests import Conversation, GenerateRequest
 from stokehold_core.jobs.results import Choice, Transcript, Usage
 from stokehold_worker.engine.interface import Context, Delta, Generation
 from stokehold_worker.engine.vllm.call import Call, accepted
+from stokehold_worker.engine.vllm.generating.answer import check_finish
 from stokehold_worker.engine.vllm.serving import Serving
 from stokehold_worker.engine.vllm.speech.recordings import is_recording, parts_of, read_recording
 from stokehold_worker.engine.vllm.speech.timestamps import Timeline
@@ -57,7 +57,6 @@ class _TranscribeCall(Call):
         self._request_ids: list[str] = []
         self._prompt_tokens = self._completion_tokens = 0
         self._finish_reason = "stop"
-        self._failure: Exception | None = None
         self._guide: list[int] = []  # tokens that go before each clip's prompt
         self._zero: int | None = None  # with timestamps, the token <|0.00|>
         self._last: Any = None  # the latest clip's output
@@ -103,7 +102,7 @@ class _TranscribeCall(Call):
         if options.timestamps:
             whole = await self._with_times(handler, audio, respond)
         elif on_delta:
-            whole = await self._read_stream(await respond(), on_delta)
+            whole = await self._relay(await respond(), on_delta)
         else:
             whole = (await respond()).model_dump()
         transcript = Transcript(
@@ -142,22 +141,17 @@ class _TranscribeCall(Call):
         text = "".join(segment["text"] for segment in timeline.segments)
         return {"text": text, "duration": duration, "segments": timeline.segments}
 
-    async def _read_stream(
+    async def _relay(
         self, events: AsyncGenerator[str, None], on_delta: Callable[[Delta], None]
     ) -> dict[str, Any]:
         pieces = []
-        async with aclosing(events):
-            async for event in events:
-                if not event.startswith("data: {"):
-                    continue
-                chunk = orjson.loads(event.removeprefix("data: "))
-                if "error" in chunk:
-                    raise RuntimeError(chunk["error"]["message"])
-                if text := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
-                    pieces.append(text)
-                    on_delta({"index": 0, "text": text})
-        if self._failure:
-            raise self._failure
+
+        def on_choice(choice: dict[str, Any]) -> None:
+            if text := choice["delta"].get("content"):
+                pieces.append(text)
+                on_delta({"index": 0, "text": text})
+
+        await self.read_stream(events, on_choice)
         on_delta({"index": 0, "finish_reason": self._finish_reason})
         return {"text": "".join(pieces)}
 
@@ -177,8 +171,7 @@ class _TranscribeCall(Call):
                         self._count(output)
                     yield output
         except Exception as error:
-            # A streaming handler would log the error and turn it into text, so it is raised later.
-            self._failure = error
+            self.failure = error
             if not self.params.stream or detects_language:
                 raise
 
@@ -194,8 +187,7 @@ class _TranscribeCall(Call):
     def _count(self, output: Any) -> None:
         [piece] = output.outputs
         self._last = piece
-        if piece.finish_reason in ("error", "abort"):
-            raise RuntimeError("vLLM gave up on this request; the worker's log has the cause")
+        check_finish(piece)
         self._completion_tokens += len(piece.token_ids)
         if output.finished:
             self._prompt_tokens += len(output.prompt_token_ids)
