@@ -34,18 +34,18 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle 
 
 
 def serve(
-    fleet: Fleet | FleetFile,
+    file: FleetFile | None,
     redis_url: str,
     *,
     host: str | None = None,
     port: int | None = None,
     data_dir: Path | None = None,
 ) -> None:
-    """Serve until SIGINT or SIGTERM. A fleet with a file can change meanwhile.
+    """Serve until SIGINT or SIGTERM. With no file, it serves the models that workers register.
 
     Raises InvalidRequest if it cannot start as it is set up.
     """
-    fleet, file = (fleet.fleet, fleet) if isinstance(fleet, FleetFile) else (fleet, None)
+    fleet = file.fleet if file else Fleet()
     settings = fleet.gateway
     host, port = host or settings.host, settings.port if port is None else port
     data_dir = data_dir or connection.data_dir()
@@ -66,7 +66,8 @@ def serve(
             os.environ.setdefault(APPLIED_VARIABLE, os.path.join(folder, "applied.json"))
             file.keep_for_restart()
         app.state.live = file and LiveSettings(app.state, file, needs_keys=is_public)
-        app_of_child = partial(_app_of_child, children.id, file or fleet, redis_url, data_dir, is_public)
+        source = file.source if file else None
+        app_of_child = partial(_app_of_child, children.id, source, redis_url, data_dir, is_public)
         config = uvicorn.Config(
             app_of_child if settings.processes > 1 else app,
             factory=settings.processes > 1,
@@ -102,16 +103,16 @@ class _Processes(Multiprocess):
 
 
 def _app_of_child(
-    process_group: int, given: Fleet | FleetFile, redis_url: str, data_dir: Path, is_public: bool
+    process_group: int, source: str | None, redis_url: str, data_dir: Path, is_public: bool
 ) -> FastAPI:
     os.setpgid(0, process_group)
     parent = multiprocessing.parent_process()
     if parent and not parent.is_alive():  # it died before this process joined, so no signal will come
         raise SystemExit
     configure_logging()
-    if isinstance(given, Fleet):
-        return create_app(given, redis_url, data_dir)
-    file = FleetFile.at_start(given.source)
+    if source is None:
+        return create_app(Fleet(), redis_url, data_dir)
+    file = FleetFile.at_start(source)
     app = create_app(file.fleet, redis_url, data_dir)
     app.state.live = LiveSettings(app.state, file, needs_keys=is_public)
     return app

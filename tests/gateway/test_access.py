@@ -137,13 +137,13 @@ def test_the_gateways_own_pages_and_listed_ones_may_call_it(http, gateway, keyed
 def test_it_will_not_listen_beyond_loopback_without_keys(monkeypatch, stack):
     monkeypatch.delenv("STOKEHOLD_API_KEY", raising=False)
     with pytest.raises(InvalidRequest, match="needs API keys"):
-        serve(Fleet(), stack.redis_url, host="0.0.0.0", port=0)
+        serve(None, stack.redis_url, host="0.0.0.0", port=0)
 
 
 def test_a_port_in_use_is_named(gateway, stack):
     port = httpx.URL(gateway.url).port
     with pytest.raises(InvalidRequest, match=f"cannot listen on 127.0.0.1:{port}"):
-        serve(Fleet(), stack.redis_url, port=port)
+        serve(None, stack.redis_url, port=port)
 
 
 def test_a_plain_key_in_the_fleet_file_is_refused_and_not_repeated():

@@ -108,13 +108,12 @@ def gateway(
     extras.require("gateway")
     from stokehold_core.connection import find_redis_url
     from stokehold_core.logs import configure_logging
-    from stokehold_core.settings.fleet import Fleet
     from stokehold_core.settings.fleet_file import FleetFile
     from stokehold_gateway import serve
 
     configure_logging(part="gateway")
     url = find_redis_url(redis_url, data_dir)
-    serve(FleetFile.at_start(fleet) if fleet else Fleet(), url, host=host, port=port, data_dir=data_dir)
+    serve(FleetFile.at_start(fleet) if fleet else None, url, host=host, port=port, data_dir=data_dir)
 
 
 def flower(
