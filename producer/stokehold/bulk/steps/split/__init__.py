@@ -6,11 +6,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import orjson
-from more_itertools import constrained_batches
 
 from stokehold.bulk.batch import Batch, Step
-from stokehold.bulk.cells import BATCH_BYTES, BATCH_ROWS, PAGE, Cells, batched, find, fold, is_text
+from stokehold.bulk.cells import PAGE, Cells, batched, find, fold, is_text
 from stokehold.bulk.child import ChildEnded, Children, map_ahead
+from stokehold.bulk.row_sizes import row_bytes
 from stokehold.bulk.steps.split.splitter import Span, split_texts
 from stokehold_core.jobs.errors import StokeholdError
 
@@ -139,7 +139,7 @@ def _as_rows(long: _Long, spans: list[list[Span]]) -> Iterator[Cells]:
     def size(chunk: tuple[Any, ...]) -> int:
         return long.rest_bytes[int(chunk[0])] + len(chunk[1] or "")
 
-    for some in constrained_batches(chunks(), BATCH_BYTES, BATCH_ROWS, size, strict=False):
+    for some in batched(chunks(), size):
         indices, *values = ([chunk[at] for chunk in some] for at in range(1 + len(added)))
         yield long.rest.take(indices).with_columns(dict(zip(added, values, strict=True)))
 
@@ -156,7 +156,6 @@ def _without(cells: Cells, column: str) -> Cells:
 
 
 def _row_bytes(cells: Cells) -> list[int]:
-    """They decide where batches end, by which a checkpoint knows data in memory."""
     if isinstance(cells.data, list):
         return [len(str(record)) for record in cells.data]
-    return [cells.data.slice(index, 1).nbytes for index in range(len(cells))]
+    return list(map(int, row_bytes(cells.data)))
