@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, cast
 
-from stokehold.bulk.places import Place
+from stokehold.bulk.places import Location
 from stokehold_core.jobs.errors import InvalidRequest
 
 CHUNK_BYTES = 2**20
@@ -21,12 +21,12 @@ class Storage:
     def __init__(self, url: str) -> None:
         try:
             # Other gateways write here too, so a remembered listing would be wrong.
-            self._root = Place.at(url, use_listings_cache=False)
+            self._root = Location.at(url, use_listings_cache=False)
         except InvalidRequest as error:
             raise InvalidRequest(f"[files] url cannot be used: {error}") from None
         self._url = self._root.path if self._root.is_local else url.rstrip("/")
 
-    def place(self, id: str) -> Place:
+    def place(self, id: str) -> Location:
         return self._root / _name(id)
 
     def url(self, id: str) -> str:

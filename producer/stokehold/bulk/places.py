@@ -119,6 +119,3 @@ class Location:
             with suppress(OSError):
                 draft.remove()
             raise
-
-
-Place = Location
