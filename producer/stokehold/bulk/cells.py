@@ -1,6 +1,5 @@
 """A few thousand input rows as they were read, and how their columns are found."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -8,8 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-
-from stokehold_core.jobs.limits import MAX_NESTING
 
 BATCH_ROWS = 4096
 BATCH_BYTES = 2**24
@@ -153,14 +150,6 @@ class Cells:
             return [_without_nulls(value) for value in array.to_pylist(maps_as_pydicts="lossy")]
         return list(array.to_pylist())
 
-    def mark_non_finite(self, values: list[Any]) -> None:
-        """Fails each row whose value to send has NaN or infinity inside it, which JSON would make null."""
-        if set(map(type, values)).isdisjoint((list, dict)):
-            return
-        for index, value in enumerate(values):
-            if _holds_non_finite(value):
-                self.unreadable.setdefault(index, "the row holds NaN or infinity, which JSON cannot carry")
-
     def line_prefix(self, index: int) -> str:
         return f"line {self.lines[index]}: " if self.lines else ""
 
@@ -190,18 +179,6 @@ def is_text(text: str) -> bool:
 
 def not_text(encoding: str) -> str:
     return f"the text is not {encoding.upper()}: save the file as UTF-8, or name its encoding"
-
-
-def _holds_non_finite(value: Any, depth: int = 0) -> bool:
-    if not isinstance(value, list | dict) or depth > MAX_NESTING:  # a deeper value is refused anyway
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    if set(map(type, items)) <= {str, int}:  # token ids and messages, without a loop in Python
-        return False
-    return any(
-        not math.isfinite(item) if isinstance(item, float) else _holds_non_finite(item, depth + 1)
-        for item in items
-    )
 
 
 def _without_nulls(value: Any) -> Any:

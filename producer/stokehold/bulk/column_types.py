@@ -45,8 +45,11 @@ def type_of(values: list[Any]) -> pa.DataType:
     return type
 
 
-def common_type(*types: pa.DataType) -> pa.DataType:
-    plain = [storable(type.value_type if pa.types.is_dictionary(type) else type) for type in types]
+def common_type(types: list[pa.DataType]) -> pa.DataType:
+    """For a column whose parts have these types, which differ."""
+    if len(types) < 2:
+        return _storable(types[0]) if types else JSON
+    plain = [_storable(type.value_type if pa.types.is_dictionary(type) else type) for type in types]
     if any(map(pa.types.is_decimal, plain)) and any(map(pa.types.is_floating, plain)):
         return JSON
     try:
@@ -56,11 +59,11 @@ def common_type(*types: pa.DataType) -> pa.DataType:
     return common if _field_count(common) <= MAX_FIELDS else JSON
 
 
-def storable(type: pa.DataType) -> pa.DataType:
+def _storable(type: pa.DataType) -> pa.DataType:
     """Arrow cannot reorder a column of views, and Parquet has no type for an empty object."""
     if type == pa.string_view():
         return pa.large_string()
-    return JSON if type == pa.null() or "struct<>" in str(type) else type
+    return JSON if "struct<>" in str(type) else type
 
 
 def typed_array(values: list[Any], type: pa.DataType) -> pa.Array:
@@ -75,7 +78,7 @@ def typed_array(values: list[Any], type: pa.DataType) -> pa.Array:
     return pa.array(values, own).cast(type)
 
 
-def from_json_values(values: list[Any], type: pa.DataType) -> pa.Array:
+def from_json_values(values: Sequence[Any], type: pa.DataType) -> pa.Array:
     """From values as JSON has them, where dates and times are text. Raises one of MISFIT."""
     if type == JSON:
         return json_array(values, exact_json)

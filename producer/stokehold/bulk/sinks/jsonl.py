@@ -3,9 +3,9 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import itemgetter, lt
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,8 +21,6 @@ from stokehold.bulk.sinks.tally import ByRow
 from stokehold_core.json_codec import json_line
 
 _READ_BYTES = 2**20
-
-_Record = dict[str, Any]
 
 
 class JsonlSink:
@@ -57,9 +55,8 @@ class JsonlSink:
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """These columns of every line. A row may have several lines. A column that they lack is null."""
-        is_exact = any(field.type == JSON and field.name != "error" for field in schema)
         with self._joined() as file:
-            yield from (_table(records.values(), schema) for records in self._records(file, is_exact))
+            yield from (table for table, _ in self._tables(file, schema))
 
     scan = read
 
@@ -84,7 +81,8 @@ class JsonlSink:
     def write(self, table: pa.Table) -> None:
         names, columns = table.column_names, map(self._json_values, table.columns)
         records = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
-        self._follow(records)
+        for key in map(itemgetter("source", "row", *self.origin.samples), records):
+            self._follow(key)
         self._log.add(json_line(orjson.Fragment(b"\n".join([*map(to_json, records), b""]))))
 
     def finish(self, *, is_whole: bool) -> list[str]:
@@ -109,10 +107,8 @@ class JsonlSink:
     def _count_not_finite(self, _: str) -> None:
         self._not_finite += 1
 
-    def _follow(self, records: Iterable[_Record]) -> None:
-        if self._is_sorted:
-            keys = [self._last_key, *map(itemgetter("source", "row", *self.origin.samples), records)]
-            self._is_sorted, self._last_key = all(map(lt, keys, keys[1:])), keys[-1]
+    def _follow(self, key: tuple[Any, ...]) -> None:
+        self._is_sorted, self._last_key = self._is_sorted and self._last_key < key, key
 
     @contextmanager
     def _joined(self) -> Iterator[BinaryIO]:
@@ -127,28 +123,29 @@ class JsonlSink:
             joined.seek(0)
             yield joined
 
-    def _records(self, file: BinaryIO, is_exact: bool = False) -> Iterator[dict[int, _Record]]:
-        """The whole lines, by where they start, counting from 1."""
+    def _tables(self, file: BinaryIO, schema: pa.Schema) -> Iterator[tuple[pa.Table, list[int]]]:
+        """The whole lines, and where each starts, counting from 1."""
+        is_exact = any(field.type == JSON and field.name != "error" for field in schema)
+        names, key = schema.names, itemgetter("source", "row", *self.origin.samples)
         self._last_key, self._is_sorted, start = (), True, 1
         while lines := file.readlines(_READ_BYTES):
-            records = {}
+            rows = {}
             for line in lines:
-                if record := _record(line):
-                    records[start] = json.loads(line) if is_exact else record  # orjson rounds long integers
+                if record := _record(line):  # in which long integers are rounded
+                    rows[start] = tuple(map((json.loads(line) if is_exact else record).get, names))
+                    self._follow(key(record))
                 else:
                     self._is_sorted &= line == b"\n" and not self._log.appends
                 start += len(line)
-            self._follow(records.values())
-            yield records
+            if columns := list(map(from_json_values, zip(*rows.values(), strict=True), schema.types)):
+                yield pa.table(columns, schema=schema), list(rows)
 
     def _rewrite(self, drop_failed: bool) -> None:
         segments, starts = self._log.segments(), ByRow(np.int64, self.origin.samples)
         publish = self._publish if self._log.appends else None
         with self._joined() as old, self._file.replacing(self.state, publish=publish) as new:
-            for records in self._records(old):
-                if drop_failed:
-                    records = {start: each for start, each in records.items() if each["error"] is None}
-                starts.add(_table(records.values(), starts.key), list(records))
+            for table, own in self._tables(old, starts.key.append(pa.field("error", JSON))):
+                starts.add(table, np.where(table["error"].is_null(), own, 0) if drop_failed else own)
             for start in starts:
                 old.seek(start - 1)
                 new.write(old.readline())
@@ -162,19 +159,14 @@ class JsonlSink:
         put_in_place(segment, file)
 
 
-def _record(line: bytes) -> _Record | None:
+def _record(line: bytes) -> dict[str, Any] | None:
     """None for a line that was cut short or damaged."""
     try:
         try:
-            record: _Record = orjson.loads(line)
+            record: dict[str, Any] = orjson.loads(line)
         except orjson.JSONDecodeError:  # a kept value may be NaN, which only the slower parser reads
             record = json.loads(line)
         is_whole = line.endswith(b"\n") and "error" in record and isinstance(record["source"], str)
         return record if is_whole and record["row"] > 0 else None
     except (ValueError, KeyError, TypeError):
         return None
-
-
-def _table(records: Collection[_Record], schema: pa.Schema) -> pa.Table:
-    columns = {name: [record.get(name) for record in records] for name in schema.names}
-    return pa.table([from_json_values(columns[field.name], field.type) for field in schema], schema=schema)

@@ -16,7 +16,6 @@ from stokehold.bulk.column_types import (
     common_type,
     exact_json,
     json_array,
-    storable,
     type_of,
     typed_array,
 )
@@ -35,9 +34,7 @@ class Keep(Step):
         """Go on with the types that an output began with, so that all its parts agree."""
         for field in self.adds:
             if field.type == JSON and pa.types.is_floating(stored.field(field.name).type):
-                raise InvalidRequest(
-                    f"it holds the kept column {field.name!r} as floats, which changed values"
-                )
+                raise InvalidRequest(f"it holds the column {field.name!r} as floats, which changed values")
         self.adds = [stored.field(field.name) for field in self.adds]
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -45,12 +42,7 @@ class Keep(Step):
             assert batch.cells is not None
             table = batch.table
             for name, field in zip(self._names, self.adds, strict=True):
-                try:
-                    table = table.append_column(field, _column(batch.cells, name, field.type))
-                except MISFIT as error:
-                    raise InvalidRequest(
-                        f"keep: column {name!r} began as {field.type}, and then: {error}"
-                    ) from None
+                table = table.append_column(field, _column(batch.cells, name, field.type))
             yield replace(batch, table=table)
 
 
@@ -63,22 +55,22 @@ def kept_types(
     typed: bool,
 ) -> dict[str, pa.DataType]:
     """`columns` and `schemas` are each file's. An output that is not `typed` takes every value as JSON."""
-    types, widened = dict.fromkeys(names, pa.null()), set()
-    for name, type in _found_types(list(types), schemas, preview) if typed and names else ():
-        if types[name] == pa.null():
-            types[name] = type
-        elif type not in (pa.null(), types[name]):
-            types[name] = common_type(types[name], type)
-            widened.add(name)
+    found: dict[str, list[pa.DataType]] = {name: [] for name in names}
+    for name, type in _found_types(list(found), schemas, preview) if typed and names else ():
+        if type not in (pa.null(), *found[name]):
+            found[name].append(type)
     known = [str(column) for own in columns.values() for column in own]
-    for name, type in types.items():
-        if known and not find(name, known) and type == pa.null():
-            raise InvalidRequest(f"keep: {unknown('column', name, known)}")
-        types[name] = storable(type)
+    for name in (name for name in names if known and not (found[name] or find(name, known))):
+        raise InvalidRequest(f"keep: {unknown('column', name, known)}")
+    types = {name: common_type(found[name]) for name in names}
     # A common type may still not hold every value: a float does not hold the integer 2**53 + 1.
-    if doubtful := [name for name in widened if types[name] != JSON]:
-        for cells in (cells for file in schemas for cells in preview(file, doubtful)):
-            types |= {name: JSON for name in doubtful if not _fits(cells, name, types[name])}
+    doubtful = [name for name in found if len(found[name]) > 1 and types[name] != JSON]
+    for cells in (cells for file in schemas if doubtful for cells in preview(file, doubtful)):
+        for name in doubtful:
+            try:
+                _column(cells, name, types[name])
+            except InvalidRequest:
+                types[name] = JSON
     return types
 
 
@@ -87,31 +79,25 @@ def _found_types(
 ) -> Iterator[tuple[str, pa.DataType]]:
     """From the files that declare their types, and from the values of the rest."""
     for file, schema in schemas.items():
-        if schema is None:
-            for cells in preview(file, names):
-                yield from ((name, type_of(cells.typed_values(name))) for name in names)
-        else:
-            spellings = {name: find(name, schema.names) for name in names}
-            yield from (
-                (name, schema.types[schema.names.index(own)]) for name, own in spellings.items() if own
-            )
-
-
-def _fits(cells: Cells, name: str, type: pa.DataType) -> bool:
-    try:
-        _column(cells, name, type)
-    except MISFIT:
-        return False
-    return True
+        for cells in preview(file, names) if schema is None else ():
+            yield from ((name, type_of(cells.typed_values(name))) for name in names)
+        for name in names:
+            if schema is not None and (own := find(name, schema.names)):
+                yield name, schema.types[schema.names.index(own)]
 
 
 def _column(cells: Cells, name: str, type: pa.DataType) -> pa.Array:
     array = cells.array(name)
-    if type == JSON:
-        return json_array(cells.typed_values(name) if array is None else _python_values(array), exact_json)
-    if array is None:
-        return typed_array(cells.typed_values(name), type)
-    return pa.nulls(len(cells), type) if array.null_count == len(array) else array.cast(type)
+    try:
+        if type == JSON:
+            return json_array(
+                cells.typed_values(name) if array is None else _python_values(array), exact_json
+            )
+        if array is None:
+            return typed_array(cells.typed_values(name), type)
+        return pa.nulls(len(cells), type) if array.null_count == len(array) else array.cast(type)
+    except MISFIT as error:
+        raise InvalidRequest(f"keep: column {name!r} began as {type}, and then: {error}") from None
 
 
 def _python_values(array: pa.Array) -> list[Any]:

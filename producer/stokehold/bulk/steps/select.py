@@ -1,6 +1,5 @@
 """The steps that decide which rows a run has: its limit, what is done already, samples and a preview's."""
 
-import heapq
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -73,9 +72,7 @@ class Samples(Step):
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
             total = len(batch) * self._count
-            size = max(
-                len(batch), min(total, BATCH_ROWS // 16)
-            )  # so that a batch of long rows does not swell
+            size = max(len(batch), BATCH_ROWS // 16)  # so that a batch of long rows does not swell
             for start in range(0, total, size):
                 rows, numbers = np.divmod(np.arange(start, min(start + size, total)), self._count)
                 yield Batch(batch.table.take(rows).append_column(self._column, [numbers]))
@@ -88,15 +85,11 @@ class RandomRows(Step):
         self._count = count
 
     def apply(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        chosen: list[tuple[float, int, Batch]] = []  # a heap of the highest draws
+        chosen: dict[int, tuple[int, Batch]] = {}  # a reservoir: by slot, each with its row's number
         random, seen = np.random.default_rng(), 0
         for batch in batches:
-            draws = random.random(len(batch))
-            for index in np.argsort(-draws)[: self._count].tolist():
-                if len(chosen) == self._count and draws[index] < chosen[0][0]:
-                    break
-                push = heapq.heappush if len(chosen) < self._count else heapq.heappushpop
-                push(chosen, (draws[index], seen + index, batch.take([index])))
-            seen += len(batch)
-        for _, _, row in sorted(chosen, key=lambda entry: entry[1]):
-            yield row
+            numbers, seen = np.arange(seen, seen + len(batch)), seen + len(batch)
+            slots = np.where(numbers < self._count, numbers, random.integers(numbers + 1))
+            for index in np.flatnonzero(slots < self._count).tolist():
+                chosen[slots[index]] = numbers[index], batch.take([index])
+        yield from (row for _, row in sorted(chosen.values()))

@@ -1,6 +1,6 @@
 """The answers to several questions, each in a column of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import orjson
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from stokehold.bulk.batch import IDENTITY, ROW_HASH
 from stokehold.bulk.cells import fold
-from stokehold.bulk.column_types import JSON, json_array
+from stokehold.bulk.column_types import JSON
 from stokehold.bulk.steps.columns.base import AnswerColumns, Answers
 from stokehold.bulk.steps.columns.generated import LabelColumns, finish_reason
 from stokehold_core.jobs.errors import InvalidRequest
@@ -39,31 +39,23 @@ class AskColumns(AnswerColumns):
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
         """`result.outputs` holds the first row's answers, then the second's, and so on."""
         assert result.outputs is not None
-        joined, each = Answers({}), []
+        joined, shared = Answers({}), []
         for number, name in enumerate(self._names):
             outputs = result.outputs[number :: len(self._names)]
             answers = self._each.read(inputs, result.model_copy(update={"outputs": outputs}))
-            typed = [answers.typed[field.name] for field in self._each.typed]
-            values = typed if len(typed) == len(self._own) else [answers.fixed["text"], *typed]
+            values = [answers.fixed["text"], *answers.typed.values()][-len(self._own) :]
             joined.fixed |= dict(zip(self._titles(name), values, strict=True))
-            for row, message in answers.errors.items():
-                joined.errors.setdefault(row, f"{name}: {message}")
-            each.append(answers.fixed)
-
-        def by_row(column: str) -> list[tuple[Any, ...]]:
-            values = [columns[column] for columns in each]
-            return list(zip(*(v.to_pylist() if isinstance(v, pa.Array) else v for v in values), strict=True))
-
-        joined.fixed["completion_tokens"] = [sum(filter(None, row)) for row in by_row("completion_tokens")]
-        joined.fixed["finish_reason"] = list(map(finish_reason, by_row("finish_reason")))
-        for field in self._shared:
-            if field.type == JSON:
-                joined.fixed[field.name] = json_array(list(map(self._by_name, by_row(field.name))))
+            joined.errors = {row: f"{name}: {why}" for row, why in answers.errors.items()} | joined.errors
+            shared.append(answers.fixed)
+        joins: dict[str, Callable[..., Any]] = {f.name: self._by_name for f in self._shared if f.type == JSON}
+        joins |= {"completion_tokens": lambda each: sum(filter(None, each)), "finish_reason": finish_reason}
+        for column, join in joins.items():
+            joined.fixed[column] = list(map(join, zip(*(each[column] for each in shared), strict=True)))
         return joined
 
     def notes(self) -> list[str]:
         return self._each.notes()
 
-    def _by_name(self, texts: tuple[str | None, ...]) -> dict[str, Any] | None:
-        named = zip(self._names, texts, strict=True)
-        return {name: orjson.Fragment(text) for name, text in named if text} or None
+    def _by_name(self, texts: Iterable[str | bytes | None]) -> bytes | None:
+        named = {name: orjson.Fragment(text) for name, text in zip(self._names, texts, strict=True) if text}
+        return orjson.dumps(named) if named else None

@@ -14,7 +14,7 @@ ACCOUNT = list(pa.schema({"error": pa.string(), "prompt_tokens": pa.int32(), "tr
 
 @dataclass(slots=True)
 class Answers:
-    """One task's, as columns."""
+    """One task's, as columns. A list of values of the type JSON holds their texts."""
 
     fixed: dict[str, Any]
     typed: dict[str, Any] = field(default_factory=dict)
@@ -36,3 +36,7 @@ class AnswerColumns:
     def notes(self) -> list[str]:
         """What the user should know of the answers read so far."""
         return []
+
+
+def columns_of(rows: list[dict[str, Any]], fields: Sequence[pa.Field]) -> dict[str, Any]:
+    return {name: [row.get(name) for row in rows] for name in pa.schema(fields).names}

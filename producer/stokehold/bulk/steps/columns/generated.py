@@ -1,12 +1,12 @@
 """The answers of generate: free text, one of some labels, or an object that follows a schema."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.column_types import JSON, MISFIT, from_json_values, json_array, to_json
-from stokehold.bulk.steps.columns.base import ACCOUNT, AnswerColumns, Answers
+from stokehold.bulk.column_types import JSON, MISFIT, from_json_values, to_json
+from stokehold.bulk.steps.columns.base import ACCOUNT, AnswerColumns, Answers, columns_of
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import RowsResult
@@ -27,36 +27,26 @@ def finish_reason(reasons: Iterable[str | None]) -> str | None:
     return "length" if "length" in given else next(iter(given), None)
 
 
-def _choices_beyond_text(output: dict[str, Any]) -> Any:
-    first, *others = output["choices"]
-    return output["choices"] if others or any(map(first.get, _BEYOND_TEXT)) else None
-
-
-def _json(value: Any) -> bytes:
-    """Workers send a prompt's logprobs as JSON text, since parsing them would take most of a run's time."""
-    return value.encode() if isinstance(value, str) else to_json(value)
-
-
-_VALUE_OF: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "text": lambda output: output["text"],
-    "completion_tokens": lambda output: output["usage"]["completion_tokens"],
-    "finish_reason": lambda output: finish_reason(each.get("finish_reason") for each in output["choices"]),
-    "choices": _choices_beyond_text,
-    "prompt_logprobs": lambda output: output.get("prompt_logprobs"),
-    "transcript": lambda output: output.get("transcript"),
-}
+def _values(output: dict[str, Any]) -> dict[str, Any]:
+    first, *others = choices = output["choices"]
+    values = {
+        "text": output["text"],
+        "completion_tokens": output["usage"]["completion_tokens"],
+        "finish_reason": finish_reason(choice.get("finish_reason") for choice in choices),
+        "choices": to_json(choices) if others or any(map(first.get, _BEYOND_TEXT)) else None,
+    }
+    for name in ("prompt_logprobs", "transcript"):  # workers send logprobs as text, which is slow to parse
+        values[name] = value if isinstance(value := output.get(name), str | None) else to_json(value)
+    return values
 
 
 class TextColumns(AnswerColumns):
     fixed = _TEXT + _DETAILS
 
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
-        answers = Answers({})
-        for field in self.fixed:
-            if value_of := _VALUE_OF.get(field.name):
-                values = [output and value_of(output) for output in result.outputs or ()]
-                answers.fixed[field.name] = json_array(values, _json) if field.type == JSON else values
-        return answers
+        return Answers(
+            columns_of([_values(each) if each else {} for each in result.outputs or ()], self.fixed)
+        )
 
 
 class TranscriptColumns(TextColumns):
@@ -84,7 +74,7 @@ class LabelColumns(TextColumns):
             elif output:
                 self._answers += 1
                 self._poorly_covered += output["coverage"] < _LOW_COVERAGE
-        answers.typed = {field.name: [output.get(field.name) for output in chosen] for field in self.typed}
+        answers.typed = columns_of(chosen, self.typed)
         return answers
 
     def notes(self) -> list[str]:

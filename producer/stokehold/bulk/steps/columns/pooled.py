@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from stokehold.bulk.column_types import JSON, json_array
-from stokehold.bulk.steps.columns.base import ACCOUNT, AnswerColumns, Answers
+from stokehold.bulk.steps.columns.base import ACCOUNT, AnswerColumns, Answers, columns_of
 from stokehold_core.jobs.requests import PoolTask
 from stokehold_core.jobs.results import RowsResult
 
@@ -50,9 +50,7 @@ class PoolColumns(AnswerColumns):
     def read(self, inputs: list[Any], result: RowsResult) -> Answers:
         outputs = result.outputs or []
         data = [output and _unwrapped(output, input) for output, input in zip(outputs, inputs, strict=True)]
-        values = list(map(_typed_values, outputs))
-        typed = {field.name: [row.get(field.name) for row in values] for field in self.typed}
-        return Answers({"data": json_array(data)}, typed)
+        return Answers({"data": json_array(data)}, columns_of(list(map(_typed_values, outputs)), self.typed))
 
 
 def _unwrapped(output: dict[str, Any], input: Any) -> Any:
