@@ -18,11 +18,14 @@ from stokehold.bulk.migrations import outputs as released
 from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.log import Log
+from stokehold.bulk.sinks.resume import Mode
 from stokehold.bulk.sinks.state import State
 from stokehold.bulk.sinks.tally import ByRow, Tally
 
 # Before each saved table: its step's number, its length and its checksum. A crash may damage a log's end.
 _HEADER = struct.Struct("<QQQ")
+
+_Guard = Callable[[], AbstractContextManager[None]]
 
 
 class StoredAnswers:
@@ -31,24 +34,17 @@ class StoredAnswers:
     `before` counts the output's rows as the run found them.
     """
 
-    def __init__(
-        self,
-        state: State,
-        before: Tally,
-        origin: Origin,
-        writing: Callable[[], AbstractContextManager[None]],
-        *,
-        is_update: bool,
-        is_retry: bool,
-    ) -> None:
+    def __init__(self, state: State, before: Tally, origin: Origin, mode: Mode, writing: _Guard) -> None:
         self._state, self._sink, self._before, self._origin = state, state.sink, before, origin
-        self._writing, self.is_update, self._is_retry = writing, is_update, is_retry
+        self._writing, self.is_update, self._is_retry = writing, mode.update, mode.retry_failed
         self.reasons: dict[str, str] = {}  # by step, why none of the output's answers stand
         tasks = {step: origin.settings_of(step).get("task") for step in origin.step_names}
         self.pooling_steps = {step for step, task in tasks.items() if task in ("embed", "pool")}
-        self._columns = (is_update and self._sink.stored_schema()) or pa.schema([])  # of the output
+        self._columns = (mode.update and self._sink.stored_schema()) or pa.schema([])  # of the output
         self.unhashed_files = released.unhashed_files(self._sink.origin, origin, self._columns)
-        parents = [state.answers_of_runs, state.answers_of_updates] if is_update else [state.answers_of_runs]
+        parents = (
+            [state.answers_of_runs, state.answers_of_updates] if mode.update else [state.answers_of_runs]
+        )
         folders = (folder for parent in parents for folder in (parent, *parent.children()))
         self._earlier = [(folder, earlier) for folder in folders if (earlier := state.origin_in(folder))]
         for earlier in [self._sink.origin, *(earlier for _, earlier in self._earlier)]:
@@ -105,9 +101,7 @@ class StoredAnswers:
     def _why_none_stand(self, earlier: Origin, step: str) -> str | None:
         return earlier.answers_difference(self._origin, step, is_retry=self._is_retry)
 
-    def _is_outdated(
-        self, earlier: Origin, step: str, table: pa.Table, *, if_failed: bool
-    ) -> NDArray[np.bool_]:
+    def _is_outdated(self, earlier: Origin, step: str, table: pa.Table, if_failed: bool) -> NDArray[np.bool_]:
         masks = [rows for _, rows in released.faults_of_rows(earlier, table)]
         if if_failed:
             masks.append(table[column_of(step, "error")].is_valid())
@@ -119,9 +113,8 @@ class StoredAnswers:
         earlier, held = self._sink.origin, set(self._columns.names)
         if earlier.settings["task"] == "pool":
             held = released.answer_columns(earlier, self._origin, self._columns, self._sink.read)
-        lacking = [
-            name for name in schema.names if name not in {*held, *self._origin.samples, hash_column(step)}
-        ]
+        held |= {*self._origin.samples, hash_column(step)}
+        lacking = [name for name in schema.names if name not in held]
         return f"the output has no answers in a column {lacking[0]}" if lacking else None
 
     def _take_revisions(self, earlier: Origin) -> None:

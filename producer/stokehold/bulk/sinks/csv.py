@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"'*(?:\s*[-=+@]|[\t\r\n])")
 # Where Excel splits at semicolons it ignores our quotes, so a cell also starts after each of these.
 # An item of a list, "- word", is left alone unless it has the marks of a call or a link.
 _LIST_ITEM = r"[-+] [^\W\d][^(|!;\r\n]*+(?![(|!])"
-_INNER_FORMULA = re.compile(rf"""(?<=[;\r\n])(?=[ \t"']*+(?!{_LIST_ITEM})[-=+@])""")
+_INNER_FORMULA = re.compile(rf"""([;\r\n])(?=[ \t"']*+(?!{_LIST_ITEM})[-=+@])""")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 
@@ -58,7 +58,7 @@ class CsvSink(JsonlSink):
         if value is None:
             return ""
         text = value if isinstance(value, str) else exact_json(value).decode()
-        safe = _INNER_FORMULA.sub("'", text)
+        safe = _INNER_FORMULA.sub(r"\1'", text)
         if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
             safe = f"'{safe}"
         self._formulas += safe != text

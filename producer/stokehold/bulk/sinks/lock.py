@@ -68,9 +68,8 @@ class Lease:
         self._write(seconds, "overwrite")
 
     def _files(self) -> list[Location]:
-        return [file for file in self._state.children() if file.name.startswith("lock")] or [
-            self._state / "lock"
-        ]
+        files = [file for file in self._state.children() if file.name.startswith("lock")]
+        return files or [self._state / "lock"]
 
     def _write(self, seconds: float, mode: str) -> None:
         ends = time.time() + seconds if seconds else 0  # so a release needs no agreement between clocks

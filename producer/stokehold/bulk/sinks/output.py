@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from stokehold.bulk.places import Location
 from stokehold.bulk.sinks.answers import StoredAnswers
 from stokehold.bulk.sinks.checkpoint import Origin, OtherRevision, refusal
 from stokehold.bulk.sinks.parquet import ParquetSink
-from stokehold.bulk.sinks.resume import Contents, fault_in_rows
+from stokehold.bulk.sinks.resume import Contents, Mode, fault_in_rows
 from stokehold.bulk.sinks.state import State
 from stokehold.bulk.sinks.tally import Tally
 from stokehold_core.jobs.errors import InvalidRequest, JobFailed, StokeholdError
@@ -27,15 +27,6 @@ __all__ = ["Contents", "Mode", "Output"]
 
 # A kill may lose the rows since the last commit: a tenth of the time so far, within these bounds.
 _MIN_COMMIT_SECONDS, _MAX_COMMIT_SECONDS = 1, 60
-
-
-@dataclass(frozen=True)
-class Mode:
-    overwrite: bool = False
-    update: bool = False
-    retry_failed: bool = False
-    accepts_errors: bool = False  # an update may put errors in the place of answers
-    locked: bool = True  # or else the caller keeps other runners out
 
 
 class Output:
@@ -66,12 +57,16 @@ class Output:
 
     def check(self, contents: Contents) -> None:
         """Refuse what `open` would, and leave the rows as they are."""
-        with closing(self), self._checking(contents):
+        self._is_closed = False
+        with closing(self), self._writing():
+            self._check_is_ours(contents)
             if self.was_begun() and (earlier := self._claim()) and not self.is_update:
                 self._can_go_on(earlier, replace(contents, reread=lambda: iter(())))
 
     def open(self, contents: Contents) -> None:
-        with self._checking(contents):
+        self._is_closed = False
+        with self._writing():
+            self._check_is_ours(contents)
             earlier = self._claim()
             goes_on = bool(earlier and self._can_go_on(earlier, contents))
             if self.is_update:
@@ -79,8 +74,8 @@ class Output:
             else:
                 self._begin_run(goes_on)
             if self.is_update or self._origin.steps:
-                modes = {"is_update": self.is_update, "is_retry": self._mode.retry_failed}
-                self.answers = StoredAnswers(self._state, self._before, self._origin, self._writing, **modes)
+                mode = replace(self._mode, update=self.is_update)
+                self.answers = StoredAnswers(self._state, self._before, self._origin, mode, self._writing)
                 self._save_origin()
 
     def missing(self, table: pa.Table) -> NDArray[np.bool_]:
@@ -139,7 +134,7 @@ class Output:
         """Make one file of what earlier runners left, whatever has become of their input and model."""
         self._is_closed = False
         with self._writing():
-            self._state.folder.make_folder()
+            self._state.claim()
             self._count_rows()
             self._sink.finish(is_whole=False)
         return self.tally
@@ -156,40 +151,27 @@ class Output:
     def _has_batch_lines(self) -> bool:
         return self._origin.settings.get("task") == "batch lines"
 
-    @contextmanager
-    def _checking(self, contents: Contents) -> Iterator[None]:
-        """Refuses a place that is not a run's to write."""
-        self._sink.schema, self._origin, place, self._is_closed = (
-            contents.schema,
-            contents.origin,
-            self.place,
-            False,
-        )
-        with self._writing():
-            if self._mode.update and self._has_batch_lines:
-                raise InvalidRequest("update does not apply to batch lines: write them to another output")
-            if place.fs.isfile(place.path) if self.is_typed else place.fs.isdir(place.path):
-                raise InvalidRequest(f"{place} exists, but an output is a folder, or a .jsonl or .csv file")
-            if not (
-                self.was_begun() or self._sink.is_empty() or (self._mode.overwrite and not self.is_typed)
-            ):
-                raise InvalidRequest(f"{place} holds data that no run wrote: choose a new or empty output")
-            yield
+    def _check_is_ours(self, contents: Contents) -> None:
+        self._sink.schema, self._origin, place = contents.schema, contents.origin, self.place
+        if self._mode.update and self._has_batch_lines:
+            raise InvalidRequest("update does not apply to batch lines: write them to another output")
+        if place.fs.isfile(place.path) if self.is_typed else place.fs.isdir(place.path):
+            raise InvalidRequest(f"{place} exists, but an output is a folder, or a .jsonl or .csv file")
+        if not (self.was_begun() or self._sink.is_empty() or (self._mode.overwrite and not self.is_typed)):
+            raise InvalidRequest(f"{place} holds data that no run wrote: choose a new or empty output")
 
     def _claim(self) -> Origin | None:
-        """It also decides whether the run must be an update, though none was asked for."""
-        self._state.folder.make_folder()
-        if self._mode.locked:
-            self._state.claim()
-        earlier, origin = self.earlier(), self._origin
-        self._sink.origin = earlier or origin
-        if earlier and self._mode.retry_failed:
-            # Cut answers must not go before longer ones have come, nor a failed row's other answers.
-            self.is_update = self._mode.update or bool(origin.steps) or earlier.has_lower_limit(origin, "")
-        elif earlier and origin.steps and not self._mode.update:
-            # Only the steps' hashes can tell whether their rows would now be read as they were.
-            self.is_update = earlier.read_by != origin.read_by and not earlier.difference(origin)
+        self._state.claim()
+        earlier = self.earlier()
+        self._sink.origin = earlier or self._origin
+        self.is_update = self._mode.update or bool(earlier and self._needs_update(earlier))
         return earlier
+
+    def _needs_update(self, earlier: Origin) -> bool:
+        """Though none was asked for, since the old answers must stay until the new ones have come."""
+        if self._origin.steps:  # only their hashes tell whether rows would now be read as they were
+            return self._mode.retry_failed or earlier.read_by != self._origin.read_by
+        return self._mode.retry_failed and earlier.has_lower_limit(self._origin, "")
 
     def _count_rows(self) -> None:
         self.tally = self._before = Tally(self._sink.origin, self._sink.scan)
@@ -197,10 +179,8 @@ class Output:
     def _can_go_on(self, earlier: Origin, contents: Contents) -> bool:
         """False if there is nothing to keep."""
         self._count_rows()
-        origin, tally = self._origin, self.tally
-        difference = (
-            None if self._mode.update else earlier.difference(origin, is_retry=self._mode.retry_failed)
-        )
+        origin, tally, mode = self._origin, self.tally, self._mode
+        difference = None if mode.update else earlier.difference(origin, is_retry=mode.retry_failed)
         if not (tally.ok or (tally.failed and (self.is_update or (origin.files and not difference)))):
             return False
         if reason := difference or (not self.is_update and fault_in_rows(self._sink, contents)):

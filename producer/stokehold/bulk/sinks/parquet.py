@@ -53,22 +53,16 @@ class ParquetSink:
         """A part that a crash of the machine has damaged is removed, so its rows are done again."""
         for part in _parts(self._folder):
             try:
-                with part.open() as file:
-                    table = pq.ParquetFile(file).read(schema.names)
+                yield from list(_row_groups(part, schema))
             except (pa.ArrowInvalid, OSError) as error:
                 if isinstance(error, OSError) and (error.errno or not part.is_local):
                     raise  # the storage failed, which says nothing against the part
                 self._remove(part)
-            else:
-                yield table
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """These columns of every row. A column that the output lacks is null."""
         for part in _parts(self._folder):
-            with part.open() as stored:
-                file = pq.ParquetFile(stored, pre_buffer=False)
-                for group in range(file.num_row_groups):  # whose bytes are bounded, unlike a batch's
-                    yield conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
+            yield from _row_groups(part, schema)
 
     def draft_in(self, folder: Location) -> "ParquetSink":
         return ParquetSink(folder, folder)
@@ -156,9 +150,8 @@ class ParquetSink:
             ) as writer,
         ):
             yield writer
-            writer.add_key_value_metadata(
-                {_FOOTER: self.origin.model_dump_json(exclude={"files", "read_by"})}
-            )
+            footer = self.origin.model_dump_json(exclude={"files", "read_by"})
+            writer.add_key_value_metadata({_FOOTER: footer})
 
     def _publish(self, draft: Location, part: Location) -> None:
         for model in _parts(self._folder)[:1] if part.is_local else ():
@@ -177,6 +170,14 @@ def stored_footer(folder: Location) -> bytes | None:
         with suppress(pa.ArrowInvalid, OSError), part.open() as file:
             return (pq.read_metadata(file).metadata or {}).get(_FOOTER) or None
     return None
+
+
+def _row_groups(part: Location, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Their bytes are bounded, unlike a batch's."""
+    with part.open() as stored:
+        file = pq.ParquetFile(stored, pre_buffer=False)
+        for group in range(file.num_row_groups):
+            yield conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
 
 
 def _parts(folder: Location) -> list[Location]:

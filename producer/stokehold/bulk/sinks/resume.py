@@ -19,6 +19,15 @@ from stokehold_core.jobs.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
+class Mode:
+    overwrite: bool = False
+    update: bool = False
+    retry_failed: bool = False
+    accepts_errors: bool = False  # an update may put errors in the place of answers
+    locked: bool = True  # or else the caller keeps other runners out
+
+
+@dataclass(frozen=True)
 class Contents:
     """What a run is about to write."""
 

@@ -38,7 +38,7 @@ _OTHER_FORMATS = {
 
 class State:
     def __init__(self, output: Location, *, locked: bool) -> None:
-        self._output, self.sink = output, _sink_at(output, locked)
+        self._output, self._is_locked, self.sink = output, locked, _sink_at(output, locked)
         self.folder = self.sink.state
         self._update = self.folder / "update"
         self.next, self._journal = self._update / "next", self._update / "journal"
@@ -64,6 +64,9 @@ class State:
 
     def claim(self) -> None:
         """Take the lock, and finish what a killed runner left half done."""
+        self.folder.make_folder()
+        if not self._is_locked:
+            return
         guard_state(self.folder, self._output)
         self._lock = lock(self.folder, self._output)
         for child in self.folder.children():

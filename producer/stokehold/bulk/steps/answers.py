@@ -64,9 +64,8 @@ class StepAnswers:
         if stored := self.store.answers:
             self._stored, self._scratch = stored, self.store.scratch()
             self._unhashed = pa.array(stored.unhashed_files, pa.string())
-            self._rows, self._waiting = (
-                RowFile(Path(self._scratch.name, name)) for name in ("rows", "waiting")
-            )
+            self._rows = RowFile(Path(self._scratch.name, "rows"))
+            self._waiting = RowFile(Path(self._scratch.name, "waiting"))
             self._load(check_running, only_new=False)
             self.removed = self._old.left + self._outdated.left
 
@@ -76,9 +75,7 @@ class StepAnswers:
         self._old, self._outdated, self._saved = indexes.values()
         for kind, table in self._stored.read(self.step, self._with_place, only_new=only_new):
             check_running()
-            indexes[kind].add(
-                self._keys(table, _digests(table[self.hash])), self._places(table), len(self._rows)
-            )
+            indexes[kind].add(self._keys(table), self._places(table), len(self._rows))
             if kind != "outdated":
                 self._rows.add(table.select(self.schema.names))
         for index in indexes.values():
@@ -92,9 +89,9 @@ class StepAnswers:
             rows = rows * count + np.asarray(table[name].fill_null(0))
         return np.asarray((np.array(known, np.int64)[sources.indices] << _ROW_BITS) + rows, np.uint64)
 
-    def _keys(self, table: pa.Table, digests: NDArray[np.bytes_]) -> Keys:
+    def _keys(self, table: pa.Table) -> Keys:
         """Outside an update no row has moved, and equal rows must not take each other's answers."""
-        keys = digests.view(np.uint64)[::2]
+        keys = _digests(table[self.hash]).view(np.uint64)[::2]
         if not self._stored.is_update:
             keys = keys ^ self._places(table)
         elif len(self._unhashed):
@@ -112,7 +109,7 @@ class StepAnswers:
         is_wanted = np.asarray(table[self.hash].is_valid())
         if not self._scratch:
             return np.where(is_wanted, TO_RUN, NOT_WANTED)
-        keys = self._keys(table, digests := _digests(table[self.hash]))
+        keys = self._keys(table)
         found = self._old.take(keys)
         self._outdated.take(keys[found < 0])
         found[found < 0] = self._saved.take(keys[found < 0])
@@ -121,7 +118,7 @@ class StepAnswers:
             found[alike] = index.first(keys[alike])
             alike = alike[found[alike] < 0]
         if may_wait and self._stored.is_update:
-            found[alike[self._running.add(digests[alike])]] = WAITS
+            found[alike[self._running.add(_digests(table[self.hash].take(alike)))]] = WAITS
         found[~is_wanted] = NOT_WANTED
         self.run += int(np.count_nonzero(found == TO_RUN))
         self.carried += int(np.count_nonzero(found >= 0))
@@ -175,7 +172,7 @@ class StepAnswers:
             return
         self._load(check_running, only_new=True)
         for table in self._waiting.look_up(np.arange(len(self._waiting))):
-            found = self._saved.first(self._keys(table, _digests(table[self.hash])))
+            found = self._saved.first(self._keys(table))
             for _, part, [must_run] in with_stored_answers(table, [self], [found]):
                 check_running()
                 if must_run.any():

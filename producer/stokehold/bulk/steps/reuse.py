@@ -19,20 +19,15 @@ class Index:
 
     def __init__(self, *, is_ordered: bool) -> None:
         # Big-endian, so that entries sort as their bytes do.
-        self._entries = np.empty(
-            0, [("key", ">u8"), ("place", ">u8", (int(is_ordered),)), ("position", ">u4")]
-        )
-        self._bytes = f"S{self._entries.itemsize}"
+        entry = np.dtype([("key", ">u8"), ("place", ">u8", (1 if is_ordered else 0,)), ("position", ">u4")])
+        self._entries, self._bytes = np.empty(0, entry), f"S{entry.itemsize}"
         self.left = 0  # the rows that have not been taken
 
     def add(self, keys: Keys, places: Keys, first_position: int) -> None:
         self._entries.resize(self.left + len(keys), refcheck=False)  # in place, as there may be gigabytes
         new, self.left = self._entries[self.left :], len(self._entries)
-        new["key"], new["place"], new["position"] = (
-            keys + 1,
-            places[:, None],
-            first_position + np.arange(len(keys)),
-        )
+        new["key"], new["place"] = keys + 1, places[:, None]
+        new["position"] = first_position + np.arange(len(keys))
 
     def sort(self) -> None:
         self._entries.view(self._bytes).sort()
@@ -41,9 +36,8 @@ class Index:
         """Of equal rows, the nth takes the nth answer."""
         order = np.argsort(keys, kind="stable")
         keys, found = keys[order], np.full(len(keys), TO_RUN)
-        rows, at = self._matches(
-            keys, self._search(keys + 1) + np.arange(len(keys)) - np.searchsorted(keys, keys)
-        )
+        nth = np.arange(len(keys)) - np.searchsorted(keys, keys)
+        rows, at = self._matches(keys, self._search(keys + 1) + nth)
         found[order[rows]], self._entries["key"][at] = self._entries["position"][at], keys[rows]
         self.left -= len(rows)
         return found
