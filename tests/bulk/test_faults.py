@@ -137,11 +137,11 @@ def test_on_progress_can_stop_a_run_that_waits_for_a_tokenizer(
     def give_up(summary):
         raise LookupError(summary.waiting)
 
-    monkeypatch.setattr("stokehold.bulk.run._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("stokehold.bulk.served._PATIENCE_SECONDS", 0.1)
     register(m=fake_model())
     options = {"model": "m", "task": "embed", "chunk_tokens": 10, "on_progress": give_up}
     run = in_background(client.run, texts(1), tmp_path / "out", **options)
-    with pytest.raises(LookupError, match="no worker of m has sent its tokenizer"):
+    with pytest.raises(LookupError, match="no worker is ready for model m"):
         run.result(PATIENCE)
 
 

@@ -84,7 +84,7 @@ async def run_batch(
     sink = await asyncio.to_thread(lambda: Output(Location.at(output), Mode(locked=False)))
     if not stop.is_set():
         with suppress(InterruptedError):
-            run = Run(input, sink, options, notify).on(session, {None: None}, is_batch=True)
-            return await alongside(run, interrupt())
+            run, models = Run(input, sink, options, notify), by_name(await session.store.models())
+            return await alongside(run.on(session, models, is_batch=True), interrupt())
     tally = await asyncio.to_thread(sink.gather)
     return RunSummary(rows=tally.rows, ok=tally.ok, failed=tally.failed)

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import warnings
-from math import prod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _ONLY_FOR_FILES = (
     *("format", "delimiter", "encoding", "documents", "images", "audio"),
     *("limit", "retry_failed", "overwrite", "update", "preview"),
 )
-_BAR_WIDTH = 24
+_BAR_WIDTH, _LINE_WIDTH = 24, 79
 
 
 async def map_table(
@@ -46,17 +46,33 @@ async def map_table(
     for name in (name for name in options.keep if not find(name, columns)):
         raise InvalidRequest(f"keep: {unknown('column', name, map(str, columns))}")
     rows = await asyncio.to_thread(_as_input, _select(table, columns_read(options, columns)))
-    sink, bar = TableSink("map"), _ProgressBar(progress, on_progress)
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    sink, notify = TableSink("map"), partial(_draw_bar, on_progress) if progress else on_progress
     # The table's own columns are put beside the answers afterwards, and so never leave their library.
-    run = Run(rows, sink, options.model_copy(update={"keep": ()}), bar.show)
+    run = Run(rows, sink, options.model_copy(update={"keep": ()}), notify)
     try:
         summary = await launch(run, link, stacks)
-        bar.show(summary)
+        if notify:
+            notify(summary)
     finally:
-        bar.close()
+        if progress:
+            print(file=sys.stderr)
     _warn_of(summary)
     kept = spellings_of(options.keep, columns) or columns
     return await asyncio.to_thread(_with_answers, table, kept, sink.table(), run.pipeline)
+
+
+def _draw_bar(on_progress: OnProgress, now: RunSummary) -> None:
+    """One line that is written over, which needs no widget in a notebook."""
+    if on_progress:
+        on_progress(now)
+    done, total = now.ok + now.failed, now.total or 0
+    bar = f"{'█' * (_BAR_WIDTH * done // max(total, 1)):░<{_BAR_WIDTH}}"
+    counts = f"{done:,}/{total:,} rows, {now.failed:,} failed"
+    pace = f"{done / now.seconds:,.0f} rows/s"
+    line = f"{counts}, waiting: {now.waiting}" if now.waiting else f"{bar} {counts}, {pace}"
+    print(f"\r{inert(line):{_LINE_WIDTH}.{_LINE_WIDTH}}", end="", file=sys.stderr, flush=True)
 
 
 def _warn_of(summary: RunSummary) -> None:
@@ -97,7 +113,7 @@ def _as_input(table: Any) -> Any:
 
 
 def _with_answers(table: Any, kept: list[str], answers: pa.Table, pipeline: Pipeline) -> Any:
-    copies, rows = prod(pipeline.asking.samples.values()), answers["row"].to_numpy() - 1
+    copies, rows = pipeline.options.copies, answers["row"].to_numpy() - 1
     dropped = [*(field.name for field in IDENTITY), *(step.hash for step in pipeline.asking.answers)]
     for text in pipeline.input.text_columns.values():  # a chunk's text comes back in place of the whole text
         dropped += [] if find(text, kept) else [pipeline.keep.adds[-1].name]
@@ -129,29 +145,3 @@ def _side_by_side(own: Any, titles: dict[str, str], answers: pa.Table) -> Any:
     dtypes = {type: pandas.api.types.pandas_dtype(name) for type, name in nullable.items()}
     added = answers.cast(as_text).to_pandas(types_mapper=dtypes.get, integer_object_nulls=True)
     return pandas.concat([own.rename(columns=titles), added.set_axis(own.index)], axis=1)
-
-
-class _ProgressBar:
-    """One line that is written over, which needs no widget in a notebook."""
-
-    def __init__(self, is_shown: bool | None, on_progress: OnProgress) -> None:
-        is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-        self._is_shown = is_watched if is_shown is None else is_shown
-        self._on_progress = on_progress
-        self._width = 0
-
-    def show(self, now: RunSummary) -> None:
-        if self._on_progress:
-            self._on_progress(now)
-        if not self._is_shown:
-            return
-        done, total = now.ok + now.failed, now.total or 0
-        filled = _BAR_WIDTH * done // max(total, 1)
-        pace = f"waiting: {now.waiting:.60}" if now.waiting else f"{done / now.seconds:,.0f} rows/s"
-        line = inert(f"{'█' * filled:░<{_BAR_WIDTH}} {done:,}/{total:,} rows, {now.failed:,} failed, {pace}")
-        self._width = max(self._width, len(line))
-        print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._width:
-            print(file=sys.stderr)

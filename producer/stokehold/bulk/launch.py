@@ -8,8 +8,8 @@ from typing import Any
 from stokehold.bulk.builder import sink_for
 from stokehold.bulk.builder.inputs import parse_options
 from stokehold.bulk.interrupts import alongside
-from stokehold.bulk.preflight import check_run
 from stokehold.bulk.run import Run
+from stokehold.bulk.served import Models
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.link import Link
 from stokehold.session import Session
@@ -21,9 +21,10 @@ from stokehold_core.logs import note
 from stokehold_core.services.upkeep import registrations
 from stokehold_core.settings.fleet import Fleet, load_fleet
 from stokehold_core.settings.model import ModelSettings
+from stokehold_core.store.records import Registration
 from stokehold_core.store.registry import by_name
 
-Models = dict[str, ModelSettings]
+Settings = dict[str, ModelSettings]
 
 
 async def run_dataset(
@@ -55,22 +56,20 @@ async def launch(run: Run, link: Link, stacks: TemporaryStacks) -> RunSummary:
                 raise
             absence = error
         else:
-            return await run.on(session, names)
+            return await run.on(session, _also_called(names, await session.store.models()))
 
-    names = {name: _only(models) for name, models in own.items()}
-    known = by_name(registrations(fleet))
-    workloads = await asyncio.to_thread(check_run, run.data, run.sink, run.options, names, known)
-    async with stacks.using(fleet, workloads) as stack:
+    models = _also_called({name: _only(chosen) for name, chosen in own.items()}, registrations(fleet))
+    async with stacks.using(fleet, await asyncio.to_thread(run.check, models)) as stack:
         try:
             await _start(stack, absence)
         except StokeholdError as error:
             if absence and not (are_folders if isinstance(absence, UnknownModel) else are_sources):
                 raise type(absence)(f"{absence}\nnor could it be started here: {error}") from error
             raise
-        return await alongside(run.on(stack.link.session(), names), stack.watch())
+        return await alongside(run.on(stack.link.session(), models), stack.watch())
 
 
-async def _running_name(session: Session, name: str | None, own: Models, has_file: bool) -> str | None:
+async def _running_name(session: Session, name: str | None, own: Settings, has_file: bool) -> str | None:
     """The running stack's name for the model. Batch lines may need none."""
     if has_file:
         for model in own.values():  # the name alone would not do: another `chat` may be another model
@@ -97,11 +96,16 @@ async def _start(stack: TemporaryStack, absence: StokeholdError | None) -> None:
     await stack.wait_until_warm()
 
 
-def _only(models: Models) -> str | None:
+def _also_called(names: dict[str | None, str | None], models: list[Registration]) -> Models:
+    known = by_name(models)
+    return known | {name: known[own] for name, own in names.items() if own in known}
+
+
+def _only(models: Settings) -> str | None:
     return min(models) if len(models) == 1 else None
 
 
-def _startable(names: list[str | None], fleet_file: Any) -> dict[str | None, Models]:
+def _startable(names: list[str | None], fleet_file: Any) -> dict[str | None, Settings]:
     """The models that each name stands for. It is empty if any cannot be started."""
     if fleet_file:
         fleet = load_fleet(fleet_file)
@@ -112,7 +116,7 @@ def _startable(names: list[str | None], fleet_file: Any) -> dict[str | None, Mod
         return {}
 
 
-def _chosen(fleet: Fleet, name: str | None) -> Models:
+def _chosen(fleet: Fleet, name: str | None) -> Settings:
     """The fleet's one model of this name, alias or source; with no name, all its models."""
     if not fleet.models:
         raise InvalidRequest('the fleet has no model: add a table such as [models.chat] with model = "..."')

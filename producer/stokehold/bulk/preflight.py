@@ -1,7 +1,7 @@
 """Refuses a run before its models are loaded, for the faults that show without them, and tells its size."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,22 +11,19 @@ from stokehold.bulk.builder import Pipeline
 from stokehold.bulk.builder.inputs import Sink
 from stokehold.bulk.cells import spellings_of
 from stokehold.bulk.options import PARAMS, RunOptions
-from stokehold.bulk.served import Names, Served, expected
+from stokehold.bulk.served import Models, Served, expected
 from stokehold_core.settings.model import Workload
-from stokehold_core.store.records import Registration
 
 _BYTES_PER_TOKEN = 4
 _USUAL_ANSWER_TOKENS = 256
 _FILE_TOKENS = 2000  # what a document, an image or a recording counts as
 
 
-def check_run(
-    data: Any, sink: Sink, options: RunOptions, names: Names, models: Mapping[str, Registration]
-) -> dict[str, Workload] | None:
+def check_run(data: Any, sink: Sink, options: RunOptions, models: Models) -> dict[str, Workload] | None:
     """It stops after a step whose task only the model can tell, since later ones may read its columns."""
     if not (isinstance(data, str | os.PathLike | Sequence) or hasattr(data, "shape")):
         return None  # it may be that it can be read only once
-    served = expected(options, {name: models.get(own or "") for name, own in names.items()}, sink.earlier())
+    served = expected(options, models, sink.earlier())
     sure = takewhile_inclusive(lambda name: not served.get(name, Served()).is_guess, options.steps)
     checked = options.model_copy(update={"steps": {name: options.steps[name] for name in sure}})
     pipeline = Pipeline(data, sink, checked, served, models)

@@ -12,7 +12,6 @@ from contextlib import suppress
 
 from stokehold.bulk.builder import Pipeline
 from stokehold.bulk.column_types import JSON
-from stokehold.bulk.options import RunOptions
 from stokehold.bulk.sending.dispatch import Dispatcher
 from stokehold.bulk.sinks.table import TableSink
 from stokehold.bulk.summary import OnProgress, Preview, RunSummary
@@ -29,56 +28,36 @@ _QUOTED_ANSWER = re.compile(r"(the answer [^:]*):.*", re.DOTALL)  # which the fl
 
 
 class Progress:
-    def __init__(
-        self, session: Session, dispatcher: Dispatcher, options: RunOptions, *, is_batch: bool
-    ) -> None:
+    def __init__(self, session: Session, pipeline: Pipeline, began: float, *, is_batch: bool) -> None:
         """A batch of the Batch API has its own list on the fleet page."""
-        self._session, self._dispatcher, self._options, self._is_batch = (
-            session,
-            dispatcher,
-            options,
-            is_batch,
-        )
-        self._started, self._started_at = time.monotonic(), time.time()
-        self.first_error: str | None = None
-        self._id = self._waiting = ""
-        self._is_cancelled = False
-
-    async def begin(self, pipeline: Pipeline) -> None:
-        """Its sink is open."""
-        self._pipeline, self._sink, self._senders = pipeline, pipeline.sink, pipeline.senders
-        self._id = hashlib.sha256(os.fsencode(self._sink.id)).hexdigest()[:16]
-        self._dispatcher.mark_tasks(BATCH_RUN if self._is_batch else self._id)
-        await self._survey()
-
-    def _output_rows(self, input_rows: int) -> int:
-        return min(input_rows, self._options.preview or input_rows) * self._options.copies
+        self._session, self._pipeline, self._began, self._is_batch = session, pipeline, began, is_batch
+        self._sink, self._senders, self._options = pipeline.sink, pipeline.senders, pipeline.options
+        self._id, self._started_at = hashlib.sha256(os.fsencode(self._sink.id)).hexdigest()[:16], time.time()
+        self.dispatcher = Dispatcher(session, self._options.tenant, BATCH_RUN if is_batch else self._id)
+        self._waiting: str | None = None
+        self._is_listed = self._is_cancelled = False
 
     def summary(self) -> RunSummary:
-        pipeline, tally, total = self._pipeline, self._sink.tally, self._pipeline.total
-        waits = [*(sender.waiting for sender in self._senders), self._dispatcher.obstacle, self._waiting]
+        pipeline, tally = self._pipeline, self._sink.tally
+        waits = [*(sender.waiting for sender in self._senders), self.dispatcher.obstacle, self._waiting]
         return RunSummary(
-            rows=self._output_rows(pipeline.limit.rows) - pipeline.skipped + self._sink.resumed,
-            ok=tally.ok,
-            failed=tally.failed,
-            truncated=tally.truncated,
+            rows=pipeline.rows,
             resumed=self._sink.resumed + min((each.carried for each in pipeline.asking.answers), default=0),
-            seconds=time.monotonic() - self._started,
-            first_error=self.first_error,
-            total=total and self._output_rows(total),
+            seconds=time.monotonic() - self._began,
+            total=pipeline.total and pipeline.output_rows(pipeline.total),
             waiting=next(filter(None, waits), None),
+            **{name: getattr(tally, name) for name in ("ok", "failed", "truncated", "cut", "first_error")},
             **{name: sum(sender.tokens[name] for sender in self._senders) for name in _TOKENS},
         )
 
     def final_summary(self) -> RunSummary:
         pipeline, sink, summary = self._pipeline, self._sink, self.summary()
-        parts = (pipeline.input.source, *pipeline.steps)
+        of_steps = (note for step in pipeline.steps for note in step.notes())
         ending = {
             "complete": not pipeline.limit.left_rows,
-            "cut": sink.tally.cut,
-            "removed": pipeline.asking.answers[0].removed if sink.is_update else 0,
+            "removed": pipeline.removed,
             "left_out": pipeline.input.source.left_out,
-            "notes": [*(note for part in parts for note in part.notes()), *sink.notes],
+            "notes": [*pipeline.input.source.notes(), *of_steps, *sink.notes],
             "waiting": None,
         }
         if self._options.preview and isinstance(sink, TableSink):
@@ -113,31 +92,32 @@ class Progress:
             await asyncio.sleep(_SURVEY_SECONDS)
             try:
                 if busy := {model for sender in self._senders for model in sender.window.busy_models}:
-                    await self._survey(*busy)
+                    await self.survey(*busy)
             except Unavailable as error:
                 self._waiting = str(error)
         raise JobCancelled("this run was cancelled; the same command resumes it")
 
-    async def _survey(self, *busy: str) -> None:
+    async def survey(self, *busy: str) -> None:
         """Of the models that have tasks of this run, or else of all."""
         models = await self._session.store.survey(*busy)
         for sender in self._senders:
             sender.window.observe(models)
         idle = {*busy} - {model.name for model in models if any(w.state == "ready" for w in model.workers)}
-        self._waiting = f"no worker is ready for model {min(idle)}" if idle else ""
+        self._waiting = f"no worker is ready for model {min(idle)}" if idle else None
         if paused := [model.name for model in models if model.paused and busy]:
             self._waiting = f"model {paused[0]} is paused"
         if {*busy} - {model.name for model in models if model.waiting or model.running}:
-            self._dispatcher.recheck()
+            self.dispatcher.recheck()
 
     async def keep_reporting(self) -> None:
+        self._is_listed = True
         while True:
             await self.report("running")
             await asyncio.sleep(_SURVEY_SECONDS)
 
     async def report(self, state: RunState) -> None:
         """To the fleet page, once the run has begun. The reply says whether it is asked to stop."""
-        if not self._id:
+        if not self._is_listed:
             return
         summary, rows_left = self.summary(), Counter[str]()
         left = max(summary.total or 0, summary.rows) - summary.ok - summary.failed
@@ -152,7 +132,7 @@ class Progress:
             tenant=self._options.tenant or DEFAULT_TENANT,
             state=state,
             started_at=self._started_at,
-            cause=self.first_error and _QUOTED_ANSWER.sub(r"\1", self.first_error),
+            cause=summary.first_error and _QUOTED_ANSWER.sub(r"\1", summary.first_error),
             rows_left=rows_left,
             is_batch=self._is_batch,
             **summary.model_dump(include={"total", "ok", "failed"}),

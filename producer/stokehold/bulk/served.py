@@ -5,18 +5,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stokehold.bulk.interrupts import alongside
 from stokehold.bulk.options import PARAMS, ModelOptions, RunOptions
 from stokehold.bulk.sending.dispatch import Dispatcher
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.steps.model.prompts import as_chat
 from stokehold.bulk.steps.split import TokenBudget
 from stokehold.bulk.steps.split.splitter import Splitter
+from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.session import Session
 from stokehold_core.extras import require_modules
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.requests import Kind, RowsRequest
-from stokehold_core.jobs.results import RowsResult
 from stokehold_core.store.records import Registration
 
 _TASK_OF_KINDS: dict[tuple[str, ...], Kind] = {
@@ -28,8 +29,9 @@ _ANSWER_SHARE = 4  # with no max_tokens, one part in so many of the model's leng
 _CHAT_MARGIN = 8  # tokens: a text's ends may be split otherwise inside a chat template, which may hold a date
 _SHAPE_A_CHAT = ("tools", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens", "lora")
 _PROBE = "a"
+_PATIENCE_SECONDS = 5
 
-Names = Mapping[str | None, str | None]  # a stack's name for each model that the steps name
+Models = Mapping[Any, Registration]  # a stack's, by name and alias, and by what the steps call them
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,11 @@ class Served:
     is_guess: bool = False  # the model is not up, and may have another task
 
 
-def expected(
-    options: RunOptions, models: Mapping[str | None, Registration | None], earlier: Origin | None
-) -> dict[str, Served]:
+def expected(options: RunOptions, models: Models, earlier: Origin | None) -> dict[str, Served]:
     """Before the models are up. A task follows from an earlier run, or else from the parameters."""
     served = {}
     for name, step in options.model_steps.items():
-        model, was = models[step.model], earlier.settings_of(name) if earlier else {}
+        model, was = models.get(step.model), earlier.settings_of(name) if earlier else {}
         tasks = [step.task]
         if model and not step.task:
             tasks = [task for task in PARAMS if (was.get("model"), was.get("task")) == (model.name, task)]
@@ -83,26 +83,23 @@ class Inquiry:
     """`check` refuses what the run would refuse, and comes before a long wait for a worker."""
 
     session: Session
-    dispatcher: Dispatcher
     options: RunOptions
     earlier: Origin | None
     check: Callable[[], object]
-    waiting: str | None = None
+    on_progress: OnProgress
 
-    async def of_steps(self, names: Names) -> dict[str, Served]:
+    async def of_steps(self, models: Models) -> dict[str, Served]:
         steps = self.options.model_steps
-        served = {name: await self._of(name, step, names[step.model]) for name, step in steps.items()}
+        served = {name: await self._of(name, step, models.get(step.model)) for name, step in steps.items()}
         name, first = next(iter(served.items()))
         if self.options.chunk_tokens and first.model and first.task:
-            self.waiting = f"no worker of {first.model.name} has sent its tokenizer"
             budget = await self._budget(first.model.name, first.task, steps[name], is_chat=first.is_chat)
             served[name] = replace(first, budget=budget)
         return served
 
-    async def _of(self, name: str, step: ModelOptions, model_name: str | None) -> Served:
-        if not model_name:
+    async def _of(self, name: str, step: ModelOptions, model: Registration | None) -> Served:
+        if not model:
             return Served(task=step.task)
-        model = await self.session.model(model_name)
         [status] = await self.session.store.survey(model.name)
         kinds = tuple(status.engine.kinds) if status.engine else ()
         task = step.task or _TASK_OF_KINDS.get(kinds)
@@ -125,11 +122,9 @@ class Inquiry:
         if known:
             return all(known)
         await asyncio.to_thread(self.check)
-        self.waiting = f"no worker is ready for model {model.name}"
         # As a task, since a backlog is what wakes a model or scales it from zero.
         fault = f"model {model.name} did not say if it has a chat template, so give chat or no-chat"
-        result = await self._ask(model.name, RowsRequest("engine", [""]), fault)
-        return bool(_only_output(result)["has_chat_template"])
+        return bool((await self._ask(model.name, RowsRequest("engine", [""]), fault))["has_chat_template"])
 
     async def _budget(self, model: str, task: Kind, step: ModelOptions, *, is_chat: bool) -> TokenBudget:
         """The run needs none of the model's files."""
@@ -138,7 +133,7 @@ class Inquiry:
         if "input_type" in params:
             raise InvalidRequest("a chunk leaves room for its prompt, so give prompt_name, not input_type")
         fault = f"cannot cut chunks for model {model}"
-        facts = _only_output(await self._ask(model, RowsRequest("tokenizer", [""], params), fault))
+        facts = await self._ask(model, RowsRequest("tokenizer", [""], params), fault)
         splitter = await asyncio.to_thread(Splitter, facts["tokenizer"], facts["lower_case"])
         tokens = facts["max_model_len"]
         if task == "generate":
@@ -149,7 +144,7 @@ class Inquiry:
             shaping = {name: params[name] for name in _SHAPE_A_CHAT if name in params} | {"max_tokens": 1}
             chat = RowsRequest("generate", [as_chat(_PROBE, step.system)], shaping)
             tokens -= (
-                (await self._ask(model, chat, fault)).prompt_tokens[0] - splitter.count(_PROBE) + _CHAT_MARGIN
+                (await self._ask(model, chat, fault))["prompt_tokens"] - splitter.count(_PROBE) + _CHAT_MARGIN
             )
         elif params.get("add_special_tokens") is not False:
             tokens -= splitter.count(_PROBE, special=True) - splitter.count(_PROBE)
@@ -159,17 +154,23 @@ class Inquiry:
             )
         return TokenBudget(facts["tokenizer"], tokens, facts["prefix"], facts["lower_case"])
 
-    async def _ask(self, model: str, request: RowsRequest, fault: str) -> RowsResult:
+    async def _ask(self, model: str, request: RowsRequest, fault: str) -> dict[str, Any]:
+        """The output of its one row."""
+
+        async def say_why_it_waits() -> None:
+            await asyncio.sleep(_PATIENCE_SECONDS)
+            if self.on_progress:
+                waiting = f"no worker is ready for model {model}"
+                self.on_progress(RunSummary(seconds=_PATIENCE_SECONDS, waiting=waiting))
+
+        dispatcher = Dispatcher(self.session, self.options.tenant)
         try:
-            result = await self.dispatcher.answer(model, request)
+            result = await alongside(dispatcher.answer(model, request), say_why_it_waits())
+            for failure in result.errors.values():
+                raise InvalidRequest(failure.message)
         except InvalidRequest as error:
             raise InvalidRequest(f"{fault}: {error}") from None
-        await self.dispatcher.free_read()
-        if result.errors:
-            raise InvalidRequest(f"{fault}: {result.errors[0].message}")
-        return result
-
-
-def _only_output(result: RowsResult) -> dict[str, Any]:
-    [output] = filter(None, result.outputs or ())
-    return output
+        finally:
+            await dispatcher.close()
+        [output] = filter(None, result.outputs or ())
+        return output | {"prompt_tokens": result.prompt_tokens[0]}

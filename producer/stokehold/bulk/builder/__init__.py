@@ -1,12 +1,12 @@
 """Turns a run's options into a source, a list of steps and a sink. None of those reads the options."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
-from stokehold.bulk.batch import IDENTITY, ROW_HASH, Batch, Step, through
+from stokehold.bulk.batch import IDENTITY, ROW_HASH, Step, through
 from stokehold.bulk.builder.inputs import Input, Sink
 from stokehold.bulk.builder.steps import Steps
 from stokehold.bulk.cells import BATCH_ROWS
@@ -17,7 +17,7 @@ from stokehold.bulk.places import Location
 from stokehold.bulk.sending.planner import Planner
 from stokehold.bulk.sending.rows import Rows
 from stokehold.bulk.sending.sender import Sender
-from stokehold.bulk.served import Served
+from stokehold.bulk.served import Models, Served
 from stokehold.bulk.sinks.checkpoint import Origin
 from stokehold.bulk.sinks.output import Contents, Mode, Output
 from stokehold.bulk.sinks.table import TableSink
@@ -26,7 +26,6 @@ from stokehold.bulk.steps.keep import Keep
 from stokehold.bulk.steps.model.step import ModelStep
 from stokehold.bulk.steps.select import Checksums, Limit, RandomRows, Unfinished
 from stokehold_core.jobs.errors import InvalidRequest
-from stokehold_core.store.records import Registration
 
 _GROUP_WINDOW = 10_000  # rows, for an input that is read only once
 _SLOW_ROWS = 512  # of documents or images, that are gathered for tasks. More would keep the engine waiting.
@@ -53,17 +52,10 @@ def sink_for(output: Any, options: RunOptions) -> Sink:
 class Pipeline:
     """Building one checks the input and the options, and writes nothing. `models` are the fleet's."""
 
-    def __init__(
-        self,
-        data: Any,
-        sink: Sink,
-        options: RunOptions,
-        served: Mapping[str, Served],
-        models: Mapping[str, Registration],
-    ) -> None:
-        self.sink, self.served, self._options = sink, served, options
+    def __init__(self, data: Any, sink: Sink, options: RunOptions, served: dict[str, Served], models: Models):
+        self.sink, self.served, self.options = sink, served, options
         self.input = input = Input(data, sink, options, served)
-        self.asking = asking = Steps(input, sink, options, served, models)
+        self.asking = asking = Steps(input, models)
         self.limit = Limit(options.limit, lasts=input.source.lasts)
         self.keep = self._keep()
         self.senders = [step for step in asking.steps if isinstance(step, Sender)]
@@ -79,26 +71,48 @@ class Pipeline:
         schema = pa.schema([*IDENTITY, *self.keep.adds, *asking.fields])
         self.contents = Contents(schema, self._origin(), self._adopt, self._reread)
 
-    def batches(self) -> Iterator[Batch]:
+    def tables(self) -> Iterator[pa.Table]:
         """The rows for the sink, once it is open. They come while the senders serve."""
-        if self.sink.tally.ok or (self.sink.is_update and self._options.retry_failed):
+        if self.sink.tally.ok or (self.sink.is_update and self.options.retry_failed):
             for breaker in self.asking.breakers:  # the settings are known to work
                 breaker.limit = 0
         self._plan_first_model()
-        return through(self.steps, self.input.read(self.asking.reads))
+        return (batch.table for batch in through(self.steps, self.input.read(self.asking.reads)))
+
+    def finish(self) -> None:
+        if isinstance(sink := self.sink, Output):
+            if (unread := self.rows - self.output_rows(self.limit.rows)) and self.options.limit is None:
+                raise sink.refusal(f"it has {unread} rows that the input does not")
+            for answers in self.asking.answers:
+                answers.close()
+                sink.notes += answers.notes()
+            sink.finish(self.rows, is_whole=not self.limit.left_rows, removed=self.removed)
+
+    def close(self) -> None:
+        for answers in self.asking.answers:
+            answers.close()
+        self.sink.close()
 
     @property
     def total(self) -> int | None:
         """The input's rows or chunks: an estimate, until all have been read."""
         if self.limit.has_ended:
             return self.limit.rows
-        counts = (self.input.total, self._options.limit)
+        counts = (self.input.total, self.options.limit)
         return min((count for count in counts if count is not None), default=None)
 
+    def output_rows(self, input_rows: int) -> int:
+        return min(input_rows, self.options.preview or input_rows) * self.options.copies
+
     @property
-    def skipped(self) -> int:
-        """The rows read so far that the output had already."""
-        return sum(step.skipped for step in self.steps if isinstance(step, Unfinished))
+    def rows(self) -> int:
+        """The output's, once those read so far are written."""
+        skipped = sum(step.skipped for step in self.steps if isinstance(step, Unfinished))
+        return self.sink.resumed + self.output_rows(self.limit.rows) - skipped
+
+    @property
+    def removed(self) -> int:
+        return self.asking.answers[0].removed if self.sink.is_update else 0
 
     def _keep(self) -> Keep:
         names, taken = self.input.kept, [field.name for field in (*IDENTITY, *self.asking.fields)]
@@ -109,7 +123,7 @@ class Pipeline:
 
     def _plan_first_model(self) -> None:
         """Its rows are gathered and sorted. Later steps take them as they come."""
-        options, source, steps, first = self._options, self.input.source, self.asking.steps, self.senders[0]
+        options, source, steps, first = self.options, self.input.source, self.asking.steps, self.senders[0]
         before = [step for step in steps[: steps.index(first)] if not isinstance(step, Unfinished)]
 
         def read_again() -> Iterator[Rows]:
@@ -125,7 +139,7 @@ class Pipeline:
         first.planner = Planner(self.sink.scratch, gather, window, read_again if plans_all else None)
 
     def _origin(self) -> Origin:
-        options, input, earlier = self._options, self.input, self.sink.earlier()
+        options, input, earlier = self.options, self.input, self.sink.earlier()
         steps = dict(self.asking.settings)
         settings = steps.pop("", {"task": "steps"})
         if not input.has_batch_lines:

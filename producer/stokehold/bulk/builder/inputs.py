@@ -47,7 +47,7 @@ def words_of(sql: str | None) -> list[str]:
 
 class Input:
     def __init__(self, data: Any, sink: Sink, options: RunOptions, served: Mapping[str, Served]) -> None:
-        self._data, self._sink, self._options, self._served = data, sink, options, served
+        self._data, self.sink, self.options, self.served = data, sink, options, served
         self.first_step = next(iter(options.model_steps))  # that has a model
         self.source = self.open()
         self.by_source = self.source.columns
@@ -58,7 +58,7 @@ class Input:
         self.has_batch_lines = self._has_batch_lines()
 
     def open(self) -> Source:
-        options, first = self._options, self.prompts(self.first_step)
+        options, first = self.options, self.prompts(self.first_step)
         reading = Reading(
             **options.model_dump(include={*_KINDS, "delimiter", "encoding", "image_column"}),
             scenes=options.images and first.task == "pool",
@@ -66,7 +66,7 @@ class Input:
             usual=() if first.named else tuple(first.reads),
             fits=first.fits if self.first_step == next(iter(options.steps)) else lambda _: True,
         )
-        return Source(self._data, reading, self._sink.holds, self._sink.was_begun())
+        return Source(self._data, reading, self.sink.holds, self.sink.was_begun())
 
     def read(self, columns: list[str], source: Source | None = None) -> Iterator[Batch]:
         return (source or self.source).batches([*columns, *self.kept, *(CHUNK_COLUMNS if self.split else ())])
@@ -77,7 +77,7 @@ class Input:
 
     def prompts(self, step: str, columns: Sequence[str] = (), answers: Collection[str] = ()) -> Prompts:
         """A step gets the row's image or recording, unless it names one of the earlier steps' `answers`."""
-        prompts = _prompts(self._options, self._options.model_steps[step], self._served[step], columns)
+        prompts = _prompts(self.options, self.options.model_steps[step], self.served[step], columns)
         return replace(prompts, media=None) if any(find(name, answers) for name in prompts.named) else prompts
 
     def types(self, names: Sequence[str], *, typed: bool) -> dict[str, pa.DataType]:
@@ -89,7 +89,7 @@ class Input:
         return {name: types[own[name]] if name in own else pa.int64() if typed else JSON for name in names}
 
     def _names_in(self, name: str) -> list[str]:
-        step = self._options.steps[name]
+        step = self.options.steps[name]
         if isinstance(step, FunctionOptions):
             return [*step.reads, *words_of(step.when)]
         prompts = self.prompts(name)
@@ -102,22 +102,22 @@ class Input:
             raise InvalidRequest(f"chunks add a column called {name!r}, so the prompt cannot use that name")
         self.text_columns = {source: prompts.text_column(source, own) for source, own in columns.items()}
         self.by_source = {source: [*map(own_name, own), *CHUNK_COLUMNS] for source, own in columns.items()}
-        budget, overlap = self._served[self.first_step].budget, self._options.chunk_overlap
+        budget, overlap = self.served[self.first_step].budget, self.options.chunk_overlap
         return Split(budget, tokens, overlap, self.text_columns.__getitem__, prompts.frames)
 
     def _kept(self) -> list[str]:
         """Pages and chunks' offsets come through as kept columns do. In memory, so do chunks' texts."""
-        options, names = self._options, list(self._options.keep)
+        options, names = self.options, list(self.options.keep)
         if self.split:
             names = [own_name(name) if find(own_name(name), self.columns) else name for name in names]
-            texts = self.text_columns.values() if isinstance(self._sink, TableSink) else ()
+            texts = self.text_columns.values() if isinstance(self.sink, TableSink) else ()
             names = list(dict.fromkeys([*CHUNK_COLUMNS, *names, *texts]))
-        if options.documents or (options.images and self._served[self.first_step].task == "generate"):
+        if options.documents or (options.images and self.served[self.first_step].task == "generate"):
             names = list(dict.fromkeys([PAGE.name, *names]))
         return names
 
     def _has_batch_lines(self) -> bool:
-        options, step = self._options, self._options.model_steps[self.first_step]
+        options, step = self.options, self.options.model_steps[self.first_step]
         is_worded = self.first_step or step.column or step.template or step.ask
         if is_worded or options.image_column or options.chunk_tokens or options.format == "excel":
             return False
@@ -128,7 +128,7 @@ class Input:
         if len(set(holds_lines.values())) > 1:
             other, *_, one = sorted(holds_lines, key=holds_lines.__getitem__)
             raise InvalidRequest(f"{one} holds batch lines, but {other} does not: run them apart")
-        return any(holds_lines.values()) or not (holds_lines or self._served[""].task)  # as an empty file may
+        return any(holds_lines.values()) or not (holds_lines or self.served[""].task)  # as an empty file may
 
 
 def _prompts(options: RunOptions, step: ModelOptions, served: Served, columns: Sequence[str]) -> Prompts:

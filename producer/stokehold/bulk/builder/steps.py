@@ -1,6 +1,6 @@
 """The steps that the user asked for, each built on the columns of those before it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow as pa
 
 from stokehold.bulk.batch import ERROR, IDENTITY, CircuitBreaker, Step, column_of
-from stokehold.bulk.builder.inputs import Input, Sink, words_of
+from stokehold.bulk.builder.inputs import Input, words_of
 from stokehold.bulk.cells import AUDIO_URL, IMAGE_URL, find, spellings_of
-from stokehold.bulk.options import PARAMS, FunctionOptions, ModelOptions, RunOptions
-from stokehold.bulk.served import Served
+from stokehold.bulk.options import PARAMS, FunctionOptions, ModelOptions
+from stokehold.bulk.sending.sender import Sending
+from stokehold.bulk.served import Models, Served
 from stokehold.bulk.steps.answers import StepAnswers
 from stokehold.bulk.steps.carry import Carry
 from stokehold.bulk.steps.columns import answer_columns
@@ -20,13 +21,12 @@ from stokehold.bulk.steps.function import Function, columns_added_by
 from stokehold.bulk.steps.keep import Keep
 from stokehold.bulk.steps.model.batch_lines import BatchLines
 from stokehold.bulk.steps.model.prompts import params_column
-from stokehold.bulk.steps.model.question import Question, Titles
+from stokehold.bulk.steps.model.question import Question, answer_fields
 from stokehold.bulk.steps.model.step import ModelStep
 from stokehold.bulk.steps.select import Samples, Unfinished
 from stokehold_core.celery.messages import check_extra
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.validation import unknown
-from stokehold_core.store.records import Registration
 
 _NOT_FOR_LINES = ("params", "chat", "system", "keep", "pool_task", "preview")
 # Settings, on which a resumed run must agree.
@@ -35,15 +35,8 @@ _STORED_IF_USED = {"ask", "when", "samples"}
 
 
 class Steps:
-    def __init__(
-        self,
-        input: Input,
-        sink: Sink,
-        options: RunOptions,
-        served: Mapping[str, Served],
-        models: Mapping[str, Registration],
-    ) -> None:
-        self._input, self._sink, self._options = input, sink, options
+    def __init__(self, input: Input, models: Models) -> None:
+        self._input, self._sink, self._options = input, input.sink, input.options
         self.steps: list[Step] = []
         self.fields: list[pa.Field] = []  # that they add to the output
         self.reads: list[str] = []  # of the input's columns
@@ -53,14 +46,14 @@ class Steps:
         self.breakers: list[CircuitBreaker] = []
         self._typed: dict[str, pa.Field] = {}  # the input's columns that SQL and functions get
         self._carry = Carry()  # and those that templates get
-        for name, step in options.steps.items():
+        for name, step in input.options.steps.items():
             try:
                 if isinstance(step, FunctionOptions):
                     self._add_function(name, step)
                 elif input.has_batch_lines:
-                    self._add_batch_lines(step, served[name].model, models)
+                    self._add_batch_lines(step, models)
                 else:
-                    self._add_model(name, step, served[name])
+                    self._add_model(name, step, input.served[name])
             except InvalidRequest as error:
                 raise type(error)(f"step {name}: {error}") if name else error from None
         if input.first_step:
@@ -68,12 +61,11 @@ class Steps:
             self.fields.append(ERROR)
             self.reads = [*self._typed, *self._carry.names]
 
-    def _add_batch_lines(
-        self, step: ModelOptions, model: Registration | None, models: Mapping[str, Registration]
-    ) -> None:
+    def _add_batch_lines(self, step: ModelOptions, models: Models) -> None:
+        model = models.get(step.model)
         for name in filter((dict(self._options) | dict(step)).get, _NOT_FOR_LINES):
             raise InvalidRequest(f"{name} does not apply to batch lines, which carry their own requests")
-        self.steps.append(lines := BatchLines(models, model, *self._sending()))
+        self.steps.append(lines := BatchLines(models, model, self._sending()))
         for source in self._input.by_source:
             lines.check(source, partial(self._input.source.preview, source, []))
         self.fields += lines.adds
@@ -98,7 +90,7 @@ class Steps:
             self._add_fields([pa.field(column, pa.int64())])
         question, last = self._question(name, step, served), self.steps[-1] if self.steps else None
         if not (isinstance(last, ModelStep) and last.take_on(question)):
-            self.steps.append(ModelStep(question, *self._sending()))
+            self.steps.append(ModelStep(question, step.dtype, self._sending()))
 
     def _question(self, name: str, step: ModelOptions, served: Served) -> Question:
         input, model, task, is_preview = self._input, served.model, served.task, bool(self._options.preview)
@@ -137,19 +129,9 @@ class Steps:
             reads = {own: own if own in earlier else self._carry.column_for(own) for own in found}
         # Release 0.1 had no `score` or `label` for pool, so a kept column with such a name must keep it.
         reserved = input.kept if task == "pool" and not name else []
-        titles = Titles.of(name, columns, reserved, shows_prompt=is_preview)
-        answers = self._new_answers(name, titles.fields)
+        answers = self._new_answers(name, answer_fields(name, columns, reserved, shows_prompt=is_preview))
         return Question(
-            model.name,
-            prompts,
-            params,
-            step.dtype,
-            columns,
-            titles,
-            answers,
-            condition,
-            input.by_source,
-            reads,
+            model.name, prompts, params, columns, answers, condition, input.by_source, reads, is_preview
         )
 
     def _earlier(self) -> list[str]:
@@ -186,5 +168,5 @@ class Steps:
         self.breakers.append(CircuitBreaker(self._options.stop_after_failures))
         return self.breakers[-1]
 
-    def _sending(self) -> tuple[Any, ...]:
-        return self._options.batch_size, self._new_breaker(), self._sink.check_revision
+    def _sending(self) -> Sending:
+        return Sending(self._options.batch_size, self._new_breaker(), self._sink.check_revision)

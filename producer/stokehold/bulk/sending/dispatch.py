@@ -19,17 +19,14 @@ _CLOSE_SECONDS = 5  # the most that a stopping run waits for Redis
 
 
 class Dispatcher:
-    def __init__(self, session: Session, tenant: str | None) -> None:
+    def __init__(self, session: Session, tenant: str | None, run: str | None = None) -> None:
+        """`run` marks its tasks, so that `stokehold jobs` and `cancel` can tell them from other runs'."""
         self.obstacle: str | None = None  # why the latest submit did not go through
         self._session = session
-        self._options = JobOptions(priority="bulk", tenant=tenant, result_seconds=_RESULT_SECONDS)
+        self._options = JobOptions(priority="bulk", tenant=tenant, run=run, result_seconds=_RESULT_SECONDS)
         self._submitting: set[asyncio.Task[Mailbox]] = set()
         self._out: dict[str, Mailbox] = {}  # every job that Redis may hold for us
         self._read: list[str] = []
-
-    def mark_tasks(self, run: str) -> None:
-        """So that `stokehold jobs` and `cancel` can tell them from other runs'."""
-        self._options = replace(self._options, run=run)
 
     async def answer(self, model: str, request: RowsRequest) -> RowsResult:
         """Raises the task's own error, or InvalidRequest if it is too large to send."""

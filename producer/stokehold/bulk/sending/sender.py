@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from threading import Semaphore
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import pyarrow as pa
@@ -25,19 +25,23 @@ from stokehold_core.jobs.requests import RowsRequest
 from stokehold_core.jobs.results import Failure, RowsResult
 
 
+class Sending(NamedTuple):
+    batch_size: int | None
+    breaker: CircuitBreaker
+    check_revision: Callable[..., None]
+
+
 class Sender(Step):
     """`serve` runs on the event loop. One thread pulls the rows to send, and another reads the results."""
 
-    def __init__(
-        self, batch_size: int | None, breaker: CircuitBreaker, check_revision: Callable[..., None]
-    ) -> None:
+    def __init__(self, sending: Sending) -> None:
+        batch_size, self._breaker, self._check_revision = sending
         self.planner = Planner()
         self.window = Window(batch_size)
         self.rows_sent: Counter[str] = Counter()  # by model
         self.tokens: Counter[str] = Counter()  # by the names of Usage's fields
         self.began: float | None = None  # when it sent its first row
         self.is_opening = self._is_stopped = False
-        self._breaker, self._check_revision = breaker, check_revision
         self._tasks = cut_into_tasks((), self.window.task_size)
         self._pulling = ThreadPoolExecutor(1, "stokehold-pull")
         self._reading = ThreadPoolExecutor(1, "stokehold-results")

@@ -16,7 +16,7 @@ from stokehold.bulk.batch import IDENTITY, Batch
 from stokehold.bulk.cells import Cells, is_text
 from stokehold.bulk.column_types import JSON, json_array
 from stokehold.bulk.sending.rows import Rows, Target
-from stokehold.bulk.sending.sender import Sender
+from stokehold.bulk.sending.sender import Sender, Sending
 from stokehold.openai_format import ROUTES, Call, error_reply, parse
 from stokehold_core.jobs.errors import InvalidRequest, UnknownModel, error_for
 from stokehold_core.jobs.requests import EmbedRequest, Kind, RowsRequest
@@ -85,8 +85,10 @@ class BatchLines(Sender):
 
     adds = pa.schema({"id": pa.string(), "custom_id": pa.string(), "response": JSON, "error": JSON})
 
-    def __init__(self, models: Mapping[str, Registration], model: Registration | None, *sending: Any) -> None:
-        super().__init__(*sending)
+    def __init__(
+        self, models: Mapping[str, Registration], model: Registration | None, sending: Sending
+    ) -> None:
+        super().__init__(sending)
         self._models, self._model = models, model
 
     def check(self, source: str, read: Callable[[], Iterator[Cells]]) -> None:

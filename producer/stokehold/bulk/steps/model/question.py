@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import orjson
@@ -25,35 +25,30 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import Failure, RowsResult
 
-PROMPT = "prompt"  # a preview's column
+_PROMPT = pa.field("prompt", JSON)  # a preview's column
 _MISPLACED = (
     "a template puts the question before the document, so {0} is computed again for each question; "
     "put {0} first, and it is computed once"
 )
 
 
-class Titles(NamedTuple):
-    """What the output calls the columns of a step's answers."""
+def answer_fields(
+    step: str, columns: AnswerColumns, reserved: list[str], *, shows_prompt: bool
+) -> list[pa.Field]:
+    """As the output calls them. A named step's answer has its name. With labels, that is the label."""
+    answer, *details = columns.fixed
+    shown, drawn = [_PROMPT] if shows_prompt else [], []
+    taken = [*reserved, *(field.name for field in (*shown, *columns.fixed, *IDENTITY, ROW_HASH))]
+    for field in _drawn(step, columns):
+        taken.append(free_name(field.name, "output_", taken))
+        drawn.append(field.with_name(taken[-1]))
+    fields = [field.with_name(column_of(step, field.name)) for field in (*shown, *drawn, *details)]
+    fields.insert(len(shown), answer.with_name(step or answer.name))
+    return fields
 
-    fields: list[pa.Field]
-    fixed: dict[str, str]
-    typed: dict[str, str]  # of those that are drawn from the answer
 
-    @classmethod
-    def of(cls, step: str, columns: AnswerColumns, reserved: list[str], *, shows_prompt: bool) -> "Titles":
-        """A named step's answer has its name. With labels, that is the label."""
-        answer, *details = columns.fixed
-        shown = [pa.field(PROMPT, JSON)] if shows_prompt else []
-        fixed = {field.name: column_of(step, field.name) for field in (*shown, *details)}
-        fixed[answer.name] = step or answer.name
-        taken, typed = [*fixed, *reserved, *(field.name for field in (*IDENTITY, ROW_HASH))], {}
-        drawn = columns.typed[1:] if step and "labels" in columns.settings else columns.typed
-        for field in drawn:
-            taken.append(free_name(field.name, "output_", taken))
-            typed[field.name] = column_of(step, taken[-1])
-        fields = [field.with_name(fixed[field.name]) for field in (*shown, answer)]
-        fields += [field.with_name(typed[field.name]) for field in drawn]
-        return cls(fields + [field.with_name(fixed[field.name]) for field in details], fixed, typed)
+def _drawn(step: str, columns: AnswerColumns) -> Sequence[pa.Field]:
+    return columns.typed[1:] if step and "labels" in columns.settings else columns.typed
 
 
 @dataclass
@@ -61,13 +56,12 @@ class Question:
     model: str
     prompts: Prompts
     params: dict[str, Any]
-    dtype: Literal["float32", "float16"]
     columns: AnswerColumns
-    titles: Titles
     answers: StepAnswers
     condition: Condition
     source_columns: Mapping[str, list[str]]  # for a plain run, by source
     reads: Mapping[str, str] | None  # for a named step, the table's column for each name in its prompt
+    shows_prompt: bool
     _first_notes: list[str] | None = None
 
     @cached_property
@@ -138,17 +132,18 @@ class Question:
     def read(self, prompts: list[Any], result: RowsResult) -> dict[str, Any]:
         """The columns of the rows that these prompts are from."""
         inputs, each = prompts[:: self.target.questions], self.target.questions
-        shown = _prompts_shown(prompts, result, each) if PROMPT in self.titles.fixed else None
+        shown = [_prompts_shown(prompts, result, each)] if self.shows_prompt else []
         if names := list(self.prompts.ask):
             result = _by_row(result, names, prompts)
         answers = self.columns.read(inputs, result)
         errors = answers.errors | {index: failure.message for index, failure in result.errors.items()}
         truncated = np.zeros(len(inputs), bool)
         truncated[[index for index in result.truncated if index not in result.errors]] = True
-        fixed = answers.fixed | {"prompt_tokens": result.prompt_tokens, "truncated": truncated, PROMPT: shown}
+        fixed = answers.fixed | {"prompt_tokens": result.prompt_tokens, "truncated": truncated}
         fixed["error"] = list(map(errors.get, range(len(inputs))))
-        typed = {title: answers.typed[name] for name, title in self.titles.typed.items()}
-        return {title: fixed[name] for name, title in self.titles.fixed.items()} | typed
+        answer, *details = (fixed[field.name] for field in self.columns.fixed)
+        drawn = (answers.typed[field.name] for field in _drawn(self.answers.step, self.columns))
+        return dict(zip(self.answers.schema.names, (*shown, answer, *drawn, *details), strict=False))
 
     def notes(self) -> list[str]:
         notes = [*(self._first_notes or ()), *self.columns.notes()]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, count, cycle
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from more_itertools import flatten, sliced
 
 from stokehold.bulk.batch import Batch, with_columns
 from stokehold.bulk.sending.rows import Rows
-from stokehold.bulk.sending.sender import Sender
+from stokehold.bulk.sending.sender import Sender, Sending
 from stokehold.bulk.steps.answers import WAITS, with_stored_answers
 from stokehold.bulk.steps.model.question import Question, is_asked, part_of
 from stokehold_core.jobs.requests import RowsRequest
@@ -21,9 +21,9 @@ from stokehold_core.jobs.results import Failure, RowsResult
 class ModelStep(Sender):
     """A row's prompts go into one task, side by side, so that one engine computes what they share once."""
 
-    def __init__(self, question: Question, *sending: Any) -> None:
-        super().__init__(*sending)
-        self.questions, self._first, self._target = [question], question, question.target
+    def __init__(self, question: Question, dtype: Literal["float32", "float16"], sending: Sending) -> None:
+        super().__init__(sending)
+        self.questions, self._first, self._target, self._dtype = [question], question, question.target, dtype
 
     def take_on(self, other: Question) -> bool:
         """It asks that too, if it prompts the same model, and needs none of the answers of this step."""
@@ -86,7 +86,7 @@ class ModelStep(Sender):
             asks = [(prompt, own) for prompt, own in asks if is_asked(prompt)]
         inputs, own = map(list, zip(*asks, strict=True))
         row_params = own if own.count(None) < len(own) else None
-        return RowsRequest(target.kind, inputs, params, row_params, target.task, self._first.dtype)
+        return RowsRequest(target.kind, inputs, params, row_params, target.task, self._dtype)
 
     def answered(self, rows: Rows, result: RowsResult) -> pa.Table:
         table, prompts = rows.table, [prompt for prompt, _ in flatten(rows.asks)]
