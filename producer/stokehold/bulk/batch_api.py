@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from stokehold.bulk.interrupts import alongside
 from stokehold.bulk.options import RunOptions
 from stokehold.bulk.places import Location
 from stokehold.bulk.run import Run
@@ -16,6 +14,7 @@ from stokehold.bulk.sources import jsonl_cells
 from stokehold.bulk.steps.model.batch_lines import BadLine, model_of, repeated_ids
 from stokehold.bulk.summary import OnProgress, RunSummary
 from stokehold.session import Session
+from stokehold_core.coroutines import first_to_end
 from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.results import Record
 from stokehold_core.store.records import Registration
@@ -76,15 +75,11 @@ async def run_batch(
     session: Session, input: str, output: str, options: RunOptions, notify: OnProgress, stop: asyncio.Event
 ) -> RunSummary:
     """The batch's own lease keeps other runners out. `stop` makes the rows so far the output."""
-
-    async def interrupt() -> None:
-        await stop.wait()
-        raise InterruptedError
-
     sink = await asyncio.to_thread(lambda: Output(Location.at(output), Mode(locked=False)))
     if not stop.is_set():
-        with suppress(InterruptedError):
-            run, models = Run(input, sink, options, notify), by_name(await session.store.models())
-            return await alongside(run.on(session, models, is_batch=True), interrupt())
+        run, models = Run(input, sink, options, notify), by_name(await session.store.models())
+        ended = await first_to_end(run.on(session, models, is_batch=True), stop.wait())
+        if isinstance(ended, RunSummary):
+            return ended
     tally = await asyncio.to_thread(sink.gather)
     return RunSummary(rows=tally.rows, ok=tally.ok, failed=tally.failed)

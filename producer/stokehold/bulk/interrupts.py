@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from stokehold.background import blocking
+from stokehold_core.coroutines import cancel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,17 +21,17 @@ def shield(work: Awaitable[T]) -> asyncio.Future[T]:
     return asyncio.shield(future)
 
 
-async def alongside(main: Awaitable[T], *others: Coroutine[Any, Any, object]) -> T:
+async def alongside(main: Awaitable[T], *others: Coroutine[Any, Any, None]) -> T:
     """The others run until `main` ends. The first error in any ends them all, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = list(map(group.create_task, others))
-            result = await main
-            for task in tasks:
-                task.cancel()
+            try:
+                return await main
+            finally:
+                await cancel(*tasks)
     except BaseExceptionGroup as errors:
         raise _first_of(errors) from None
-    return result
 
 
 def _first_of(error: BaseException) -> BaseException:
