@@ -124,7 +124,7 @@ def test_a_request_that_cannot_ride_takes_one_step_a_pass_while_the_others_take_
     while "it" not in engine.endings:
         engine.step()
     assert engine.answers["it"] == right_answer(prompt(0), 10)
-    assert len(engine.answers["crowd-0"]) > 9 * STEPS
+    assert len(engine.answers["crowd-0"]) > 8 * STEPS  # the first two bursts time a single step
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_an_urgent_request_waits_for_no_new_burst(start):
 @pytest.mark.parametrize("interactive", [{"priority": 3}, {"output_kind": stand_in.DELTA}])
 def test_bursts_are_short_until_interactive_requests_have_long_been_gone(start, monkeypatch, interactive):
     def steps_now():
-        for _ in range(4):
+        for _ in range(8):
             engine.step()
         return engine.bursts[-1].steps
 
@@ -189,6 +189,28 @@ def test_slow_steps_take_no_bursts_beside_an_interactive_request_until_they_have
     assert not new_bursts()
     clock.monotonic = lambda: 6
     assert new_bursts()[-1] >= 4
+
+
+def test_a_crowd_that_follows_a_few_quick_steps_gets_no_long_burst(start):
+    engine = start(step_seconds=0.001)
+    crowd(engine, 16)
+    for _ in range(6):
+        engine.step()
+    before, engine.model.step_seconds = len(engine.bursts), 0.03
+    for number in range(15):
+        engine.add(f"more {number}", prompt(100 + number, 4), max_tokens=60)
+    engine.finish()
+    assert engine.bursts[before - 1].steps > 16
+    assert max(burst.steps for burst in engine.bursts[before:]) == 4
+
+
+@pytest.mark.parametrize(("priorities", "most"), [((9, 9), 512), ((URGENT, URGENT), 512), ((URGENT, 9), 256)])
+def test_bulk_prompts_fill_only_half_a_step_beside_an_urgent_request(start, priorities, most):
+    engine = start()
+    for number in range(30):
+        engine.add(str(number), prompt(number, 30), priority=priorities[bool(number)])
+    engine.step()
+    assert engine.model.steps[0].total_num_scheduled_tokens == most
 
 
 def test_short_answers_waste_few_steps(start):

@@ -8,7 +8,10 @@ FEWEST_RIDERS = 16  # while anyone waits, or requests are still coming in
 _MOST_STEPS = 24
 _BULK_SECONDS = 0.12  # of the GPU, for a burst that nobody waits for
 _INTERACTIVE_SECONDS = 0.025
-_STALE_SECONDS = 5  # with no burst for so long, one is taken to time the step again
+_STALE_SECONDS, _STALE_GROWTH = (
+    2,
+    1.5,
+)  # after so long, or with so many times the requests, a step is timed anew
 _QUIET_SECONDS = 10  # after an interactive request, the next may well come within this time
 _MOST_ENDING = 0.15  # the share of riders that may end in one burst
 _NEWEST_WEIGHT = 0.25  # in the running means
@@ -16,7 +19,8 @@ _NEWEST_WEIGHT = 0.25  # in the running means
 
 class Pace:
     def __init__(self) -> None:
-        self._step_seconds = 0.01  # until a burst has been timed
+        self._step_seconds = _BULK_SECONDS
+        self._timed_with = 0  # requests in the engine
         self._ends_per_token = 0.0
         self._interactive = 0
         self._quiet_from = self._last_arrival = self._last_burst = -math.inf
@@ -26,20 +30,24 @@ class Pace:
         is_ending = self._is_quiet() and time.monotonic() - self._last_arrival > _BULK_SECONDS
         return 1 if is_ending else FEWEST_RIDERS
 
-    def steps(self) -> int:
+    def steps(self, running: int) -> int:
         """0 if even one would hold up an interactive request. Such a long step hides vLLM's Python anyway."""
+        if self._is_stale(running):
+            return 1
         is_quiet = self._is_quiet()
-        in_time = int((_BULK_SECONDS if is_quiet else _INTERACTIVE_SECONDS) / self._step_seconds)
-        if not in_time:
-            return int(is_quiet or self._is_stale())
+        in_time = (_BULK_SECONDS if is_quiet else _INTERACTIVE_SECONDS) / self._step_seconds
+        if in_time < 1 and not is_quiet:
+            return 0
         before_many_end = _MOST_ENDING / self._ends_per_token if self._ends_per_token else math.inf
         return max(1, int(min(_MOST_STEPS, in_time, before_many_end)))
 
-    def record(self, steps: int, gpu_seconds: float, riders: int, ended: int) -> None:
-        if self._is_stale():
-            self._step_seconds = min(self._step_seconds, gpu_seconds / steps)
-        self._last_burst = time.monotonic()
-        self._step_seconds += _NEWEST_WEIGHT * (gpu_seconds / steps - self._step_seconds)
+    def mixes_urgent_and_bulk(self, requests: int) -> bool:
+        return not self._is_quiet() and requests > self._interactive
+
+    def record(self, steps: int, gpu_seconds: float, running: int, riders: int, ended: int) -> None:
+        weight = 1 if self._is_stale(running) else _NEWEST_WEIGHT
+        self._last_burst, self._timed_with = time.monotonic(), running
+        self._step_seconds += weight * (gpu_seconds / steps - self._step_seconds)
         self._ends_per_token += _NEWEST_WEIGHT * (ended / (riders * steps) - self._ends_per_token)
 
     def began(self, is_interactive: bool) -> None:
@@ -50,8 +58,9 @@ class Pace:
         self._interactive -= 1
         self._quiet_from = time.monotonic() + _QUIET_SECONDS
 
-    def _is_stale(self) -> bool:
-        return time.monotonic() - self._last_burst > _STALE_SECONDS
+    def _is_stale(self, running: int) -> bool:
+        has_grown = running > _STALE_GROWTH * self._timed_with
+        return has_grown or time.monotonic() - self._last_burst > _STALE_SECONDS
 
     def _is_quiet(self) -> bool:
         return not self._interactive and time.monotonic() >= self._quiet_from

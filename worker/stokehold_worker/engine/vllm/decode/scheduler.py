@@ -25,6 +25,7 @@ from stokehold_worker.engine.vllm.decode.pace import Pace
 @dataclass
 class Burst(SchedulerOutput):
     steps: int = 1
+    running: int = 0  # requests, riders or not
     matchers: dict[str, Any] = field(default_factory=dict)  # xgrammar's, of the riders that have a grammar
     # The runner fills these in, as it shares the scheduler's process.
     gpu_seconds: float = 0
@@ -42,6 +43,7 @@ class BurstScheduler(AsyncScheduler):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.pace = Pace()
+        self._most_tokens: int = self.max_num_scheduled_tokens
         self._may_ride: list[str] = []  # those of the last step, if a burst may follow it
 
     def add_request(self, request: Any) -> None:
@@ -58,16 +60,25 @@ class BurstScheduler(AsyncScheduler):
 
     def _ordinary_step(self, *args: Any, **options: Any) -> Any:
         are_enough = len(self.requests) >= self.pace.fewest_riders()
-        self.num_lookahead_tokens = self.pace.steps() if are_enough else 0
+        self.num_lookahead_tokens = self.pace.steps(len(self.running)) if are_enough else 0
+        self.max_num_scheduled_tokens = self._tokens_for_a_step()
         step = super().schedule(*args, **options)
         prompts_are_left = step.total_num_scheduled_tokens == self.max_num_scheduled_tokens
         if self.num_lookahead_tokens and not prompts_are_left:
             self._may_ride = list(step.num_scheduled_tokens)
         return step
 
+    def _tokens_for_a_step(self) -> int:
+        """Half as many of bulk prompts beside urgent requests, which wait for the steps in flight."""
+        if self.scheduler_config.enable_chunked_prefill and self.pace.mixes_urgent_and_bulk(
+            len(self.requests)
+        ):
+            return (self._most_tokens + len(self.running)) // 2
+        return self._most_tokens
+
     def _burst(self) -> Burst | None:
         names, self._may_ride = self._may_ride, []
-        steps = min(self.num_lookahead_tokens, self.pace.steps())
+        steps = min(self.num_lookahead_tokens, self.pace.steps(len(self.running)))
         running = filter(None, map(self.requests.get, names))
         riders = [request for request in running if self._can_ride(request, steps)]
         if not steps or len(riders) < self.pace.fewest_riders() or self._holds_up_an_urgent_request(riders):
@@ -77,7 +88,7 @@ class BurstScheduler(AsyncScheduler):
         steps = min(steps, max(map(_tokens_left, riders)))
 
         burst: Burst = Burst(**vars(SchedulerOutput.make_empty()))
-        burst.steps, cached = steps, burst.scheduled_cached_reqs
+        burst.steps, burst.running, cached = steps, len(self.running), burst.scheduled_cached_reqs
         cached.req_ids = [request.request_id for request in riders]
         cached.num_computed_tokens = [request.num_computed_tokens for request in riders]
         cached.new_block_ids = [None] * len(riders)
@@ -121,7 +132,7 @@ class BurstScheduler(AsyncScheduler):
         grammars.trim_reasoning_for_advance = lambda request, new: new[step.accepted[request.request_id] :]
         outputs = super().update_from_output(step, output)
         del grammars.trim_reasoning_for_advance
-        self.pace.record(step.steps, step.gpu_seconds, len(riders), ended=before - len(self.requests))
+        self.pace.record(step.steps, step.gpu_seconds, step.running, len(riders), before - len(self.requests))
         return outputs
 
     def _update_request_with_output(self, request: Any, tokens: list[int]) -> tuple[list[int], bool]:

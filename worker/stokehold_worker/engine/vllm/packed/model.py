@@ -116,7 +116,7 @@ def _log_total(logits: Tensor, some: Tensor, their_ids: Tensor) -> Tensor:
         return logits.float().logsumexp(-1, keepdim=True)
     from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
-    return some - compute_token_logprobs(logits, their_ids.contiguous())  # type: ignore[no-any-return]
+    return some - compute_token_logprobs(logits, their_ids.contiguous())
 
 
 def sample_batch(lengths: list[int]) -> Batch:
