@@ -4,6 +4,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -107,7 +108,7 @@ class StoredAnswers:
             masks.append(table[column_of(step, "error")].is_valid())
         if earlier.has_lower_limit(self._origin, step):
             masks.append(pc.equal(table[column_of(step, "finish_reason")], "length"))
-        return np.any([np.zeros(len(table), bool), *(mask.fill_null(False) for mask in masks)], axis=0)
+        return np.asarray(reduce(pc.or_kleene, masks, pa.repeat(False, len(table))).fill_null(False))
 
     def _lacking_column(self, step: str, schema: pa.Schema) -> str | None:
         earlier, held = self._sink.origin, set(self._columns.names)

@@ -68,7 +68,8 @@ def _changed_row(sink: JsonlSink | ParquetSink, tables: Iterator[pa.Table]) -> s
         if changed := table.filter((was != 0) & (was != _digests(table))):
             source, row = changed["source"][0].as_py() or "the input", changed["row"][0]
             return f"row {row} of {source} is not what it was when it was answered"
-        if not (left := left - np.count_nonzero(was)):
+        left -= int(np.count_nonzero(was))
+        if not left:
             break
     return None
 
