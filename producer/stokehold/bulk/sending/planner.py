@@ -8,14 +8,13 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
-from typing import Any
 
 from more_itertools import peekable
 
 from stokehold.bulk.cells import BATCH_BYTES
 from stokehold.bulk.sending.prefixes import Repeats
 from stokehold.bulk.sending.rows import Rows, joined
-from stokehold.bulk.sending.sorting import sort_in_memory, sort_on_disk
+from stokehold.bulk.sending.sorting import Pack, Unpack, sort_in_memory, sort_on_disk
 from stokehold_core.jobs.errors import StokeholdError
 
 MEMORY_ROWS, MEMORY_BYTES = 2**15, 2**26  # the most that are sorted without a disk
@@ -30,17 +29,17 @@ class Planner:
     scratch: Callable[[], TemporaryDirectory[str]] = TemporaryDirectory
     gather: int = 1  # rows, so that those of small files, or the scattered changes of an update, share tasks
     window: int = 0  # the most rows that are sorted together
-    read_again: Callable[[], Iterable[Rows]] | None = None  # then there is no window
+    read_again: Callable[[], Iterable[Rows]] | None = None  # to look ahead in; lifts the window's limit
     is_looking_ahead: bool = False
     is_sorting_on_disk: bool = False
     _repeats: Repeats = field(default_factory=Repeats)
 
-    def order(self, given: Iterator[Rows], *packing: Callable[[Any], Any]) -> Iterator[Rows]:
+    def order(self, given: Iterator[Rows], pack: Pack, unpack: Unpack) -> Iterator[Rows]:
         pieces = peekable(gathered(given, self.gather))
         window = sys.maxsize if self.read_again else self.window
         yield from self._until_worth_sorting(pieces) if window else pieces
         while pieces:
-            yield from self._sorted(_first(pieces, window), *packing)
+            yield from self._sorted(_first(pieces, window), pack, unpack)
 
     def _until_worth_sorting(self, pieces: "peekable[Rows]") -> Iterator[Rows]:
         search = None
@@ -68,7 +67,7 @@ class Planner:
                     break
         self.is_looking_ahead = False
 
-    def _sorted(self, pieces: Iterator[Rows], *packing: Callable[[Any], Any]) -> Iterator[Rows]:
+    def _sorted(self, pieces: Iterator[Rows], pack: Pack, unpack: Unpack) -> Iterator[Rows]:
         held, is_all = _take(pieces, MEMORY_ROWS, MEMORY_BYTES)
         if is_all:
             yield from sort_in_memory(held)
@@ -76,7 +75,7 @@ class Planner:
         self.is_sorting_on_disk, emptying = True, (held.pop(0) for _ in range(len(held)))
         try:
             with self.scratch() as folder:
-                for rows in sort_on_disk(chain(emptying, pieces), Path(folder), *packing):
+                for rows in sort_on_disk(chain(emptying, pieces), Path(folder), pack, unpack):
                     self.is_sorting_on_disk = False
                     yield rows
         except OSError as error:

@@ -16,16 +16,16 @@ _KEYS = pa.schema([("key", pa.binary()), ("position", pa.int64())])
 _PACKED = pa.schema([("asks", pa.large_binary()), ("size", pa.int64()), ("target", pa.int32())])
 _DATABASE = {"memory_limit": "256MB", "threads": 1, "autoinstall_known_extensions": False}
 
+Pack = Callable[[Any], bytes]  # of what one row asks
+Unpack = Callable[[bytes], Any]
+
 
 def sort_in_memory(pieces: Iterable[Rows]) -> Iterator[Rows]:
     for rows in joined(pieces):
         yield rows.take(sorted(range(len(rows)), key=sort_keys(rows).__getitem__))
 
 
-def sort_on_disk(
-    pieces: Iterable[Rows], folder: Path, pack: Callable[[Any], bytes], unpack: Callable[[bytes], Any]
-) -> Iterator[Rows]:
-    """`pack` and `unpack` are for what one row asks."""
+def sort_on_disk(pieces: Iterable[Rows], folder: Path, pack: Pack, unpack: Unpack) -> Iterator[Rows]:
     file, targets = RowFile(folder / "rows"), dict[Target, int]()
     with pa.ipc.new_stream(folder / "keys", _KEYS) as keys:
         for rows in pieces:
