@@ -1,8 +1,9 @@
-"""A worker's engine in a process of its own, so that two can load at once."""
+"""A random model, prompts for it, and its engine in a process of its own, so that two can load at once."""
 
 import asyncio
 import itertools
 import logging
+import random
 
 import orjson
 
@@ -12,6 +13,36 @@ from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine import start_engine
 from stokehold_worker.engine.interface import Context
 from stokehold_worker.tasks.answers import answer_alone
+from tests.vllm import tiny_models
+
+PATIENCE = 500
+VOCABULARY = 32_000
+
+
+def random_model(folder, model_type, **shape):
+    import torch
+    import transformers
+
+    tokenizer = tiny_models.tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), VOCABULARY)])
+    tokenizer.save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, eos_token_id=1, **shape)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
+
+
+def prompts(seed, system, document, own, documents=4, each=48):
+    """Random token ids: a system message, then one of some documents, then each prompt's own."""
+    draw = random.Random(seed)
+
+    def tokens(count):
+        return draw.choices(range(300, VOCABULARY), k=count)
+
+    above = tokens(system)
+    return [stem + tokens(own) for _ in range(documents) for stem in each * [above + tokens(document)]]
 
 
 class Engine:

@@ -4,7 +4,6 @@ The model has an 8B model's width and random weights, whose answers hang on ever
 """
 
 import json
-import random
 import re
 from contextlib import contextmanager
 
@@ -12,14 +11,11 @@ import numpy as np
 import pytest
 
 from benchmarks.support.remote import Remote
-from tests.gpu.engines import Engine
-from tests.vllm import tiny_models
+from tests.gpu.engines import PATIENCE, Engine, prompts, random_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-PATIENCE = 500
-VOCABULARY = 32_000
 SHAPE = {
     "hidden_size": 4096,
     "intermediate_size": 14_336,
@@ -37,15 +33,7 @@ TRACED = {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("model"), tiny_models.tokenizer()
-    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), VOCABULARY)])
-    tokenizer.save_pretrained(folder)
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=12, eos_token_id=1, **SHAPE)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    torch.cuda.empty_cache()
-    return folder
+    return random_model(tmp_path_factory.mktemp("model"), "llama", num_hidden_layers=12, **SHAPE)
 
 
 @pytest.fixture(scope="module")
@@ -75,16 +63,6 @@ def making_use_of(engine, *ways):
     yield
     after = engine.send("counts").wait(PATIENCE)
     assert all(after[way] > before[way] for way in ways), after
-
-
-def prompts(seed, system, document, own, *, documents=4, each=48):
-    draw = random.Random(seed)
-
-    def tokens(count):
-        return draw.choices(range(300, VOCABULARY), k=count)
-
-    above = tokens(system)
-    return [stem + tokens(own) for _ in range(documents) for stem in each * [above + tokens(document)]]
 
 
 def scored(stock, given, chosen):

@@ -3,20 +3,12 @@
 The model has a 0.6B model's width and random weights, whose logprobs hang on every token before them.
 """
 
-import random
-
 import numpy as np
 import pytest
 
 from benchmarks.support.remote import Remote
-from tests.gpu.engines import Engine
-from tests.vllm import tiny_models
+from tests.gpu.engines import PATIENCE, Engine, prompts, random_model
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-PATIENCE = 500
-VOCABULARY = 32_000
 SHAPE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
 ENGINE = {
     "max_model_len": 4608,
@@ -30,28 +22,13 @@ ROUNDING = 0.05  # a mean difference of logprobs, in bfloat16
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("model"), tiny_models.tokenizer()
-    tokenizer.add_tokens([f"[{number}]" for number in range(len(tokenizer), VOCABULARY)])
-    tokenizer.save_pretrained(folder)
-    config = transformers.Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=4, eos_token_id=1, **SHAPE)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    folder = random_model(tmp_path_factory.mktemp("model"), "qwen3", num_hidden_layers=4, **SHAPE)
     remote = Remote(Engine, {"model": str(folder), "engine": ENGINE})
     try:
         remote.wait(PATIENCE)
         yield remote
     finally:
         remote.kill()
-
-
-def prompts(instruction, document, own, documents, each):
-    draw = random.Random(0)
-
-    def tokens(count):
-        return draw.choices(range(300, VOCABULARY), k=count)
-
-    above = tokens(instruction)
-    return [stem + tokens(own) for _ in range(documents) for stem in each * [above + tokens(document)]]
 
 
 def labels(count):
@@ -78,7 +55,7 @@ def logprobs(fields):
     ids=["nothing shared", "an instruction", "77 labels", "documents", "continuations"],
 )
 def test_the_packed_path_gives_the_ordinary_paths_logprobs(engine, shape, params):
-    given = prompts(*shape)
+    given = prompts(0, *shape)
     compared = sorted({*range(0, len(given), 1 + len(given) // 4), len(given) - 1})
     packed, ordinary = engine.send("on_both_paths", given, params, compared).wait(PATIENCE)
     assert all(packed), f"{packed.count(None)} of {len(packed)} rows were left to the ordinary path"
