@@ -67,3 +67,13 @@ def test_a_full_redis_still_takes_it(real_bench):
     real_bench.redis.config_set("maxmemory", 1)
     assert worker.finish(job.id, LARGE)
     assert job.result(PATIENCE).text == LARGE
+
+
+@pytest.mark.parametrize(
+    ("limit", "least", "most"), [(2**33, 2**23, 2**23), (2**30, 2**20, 2**21), (2**26, 2**18, 2**18)]
+)
+def test_the_more_memory_is_free_the_more_a_worker_may_store_without_asking(real_bench, limit, least, most):
+    real_bench.redis.config_set("maxmemory", limit)
+    job, worker = running(real_bench)
+    worker.finish(job.id, "x")
+    assert least <= worker.lease.unreserved_bytes <= most

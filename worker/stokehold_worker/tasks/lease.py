@@ -65,7 +65,7 @@ class Lease:
         self._redis, self._model, self._worker = redis, model, worker
         self._run = Scripts(redis)
         self.workers = 1  # of its model, at the last renewal
-        self.memory_is_short = False  # Redis's, when it last stored an outcome
+        self.unreserved_bytes = STAGED_BYTES  # of outcomes, which Redis last said that it has room for
         self.replace()
 
     def replace(self) -> None:
@@ -129,7 +129,7 @@ class Lease:
         reply = self._finish(endings, reserved, staged)
         if reply is None:  # Redis restarted or failed over between the two steps
             reply = self._finish(endings, reserved, staged=set())
-        not_ours, self.memory_is_short = reply[0], bool(reply[1])
+        not_ours, self.unreserved_bytes = reply
         return {text(id) for id in not_ours}
 
     def _stage(self, job_id: str, outcome: Outcome) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stokehold_worker.tasks.held import HeldTask, HeldTasks
-from stokehold_worker.tasks.lease import STAGED_BYTES, Lease
+from stokehold_worker.tasks.lease import Lease
 
 # The more results wait, the longer it is until the next question about them.
 _MIN_PAUSE_SECONDS, _PAUSE_SECONDS_PER_RESULT = 0.05, 0.0005
@@ -30,7 +30,7 @@ class Overflow(dict[HeldTask, _Wait]):
 
     def ask(self, sizes: Mapping[HeldTask, int]) -> tuple[int, dict[HeldTask, str]]:
         """Keep those of these results that must wait. Returns the bytes reserved, and why some must fail."""
-        is_small = sum(sizes.values()) < STAGED_BYTES and not self._lease.memory_is_short
+        is_small = sum(sizes.values()) < self._lease.unreserved_bytes
         if not sizes or (is_small and not any(task.chord or task in self for task in sizes)):
             return 0, {}
         now, reserved, refusals = time.monotonic(), 0, {}

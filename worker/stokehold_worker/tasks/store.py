@@ -19,7 +19,9 @@ from stokehold_worker.tasks.streams import Streams
 logger = logging.getLogger(__name__)
 
 _OUTCOMES_PER_CALL = 256
-_BYTES_PER_CALL = 2**22  # an urgent job may wait for this many of bulk outcomes to be written
+# An urgent job may wait for so many of bulk outcomes. They hold two tasks of 1,024 short vectors, since with
+# one for each call, waiting for Redis would limit the run.
+_BYTES_PER_CALL = 5 * 2**20
 
 
 class Recorder:

@@ -4,11 +4,13 @@
 -- the end of its stream as append.lua takes it: bytes before, deltas before, the deltas,
 -- and '' or, for a bulk task, how many rows 'succeeded' or have each error code (JSON).
 -- An outcome of '' stands for the one at staged:LEASE:ID.
--- Replies the ids that this lease does not hold, and whether memory is short;
+-- Replies the ids that this lease does not hold, and the bytes that its next call may bring with none reserved;
 -- or false, with no job changed, if a staged outcome is missing.
 
 local USAGE_DAYS = 35
 local ARGUMENTS_PER_JOB = 10
+local FEWEST_UNRESERVED, MOST_UNRESERVED = 2 ^ 18, 2 ^ 23
+local WORKERS_AT_ONCE = 500 -- so many may each store what they have not reserved, and memory is still not short
 
 local lease, not_held = ARGV[3], {}
 local day = math.floor(now / DAY)
@@ -83,8 +85,10 @@ for i = 5, #ARGV, ARGUMENTS_PER_JOB do
   end
 end
 if #staged > 0 then call('UNLINK', unpack(staged)) end -- those that came too late
-local short = is_short(0)
+local used, limit = memory()
+local plenty = math.min(MOST_UNRESERVED, (SHORT_FROM * limit - used) / WORKERS_AT_ONCE)
+local unreserved = is_short(0) and 0 or math.max(FEWEST_UNRESERVED, plenty)
 reply()
 if counters[usage] then call('EXPIREAT', usage, (day + USAGE_DAYS) * DAY, 'NX') end
 if counters[answered] then call('EXPIRE', answered, 120) end
-return {not_held, short}
+return {not_held, unreserved}

@@ -10,7 +10,7 @@ local HELD_BACK_SECONDS = 3
 
 local lease, limit = ARGV[3], select(2, memory())
 local lasting_limit = math.max(limit, 2 ^ 23) -- Redis cannot work with less, so a lower one fails no job
-local most_at_once = math.min(2 ^ 22, limit / 50) -- on their way in, results take room twice
+local most_at_once = math.min(2 ^ 23, limit / 50) -- on their way in, results take room twice
 local tenants, reserved = {}, 0
 
 local function fits(tenant, bytes)
