@@ -56,7 +56,7 @@ class BatchTokenizer:
         size = min(max(spare_cores, 1), _MOST_FOR_A_GENERATOR if for_generator else _MOST_PROCESSES)
         for rules in _rules_to_try(reference.tokenizer):
             if tokenizer := self._checked(rules):
-                pool = TokenizerPool(replace(rules, has_chats=for_generator), size)
+                pool = TokenizerPool(replace(rules, generates=for_generator), size)
                 if on_gpu and for_generator:  # or the first long prompt would wait seconds for it
                     pool.start_one()
                 self._own = tokenizer, pool

@@ -33,7 +33,7 @@ class TextRules:
     tokenizer: str  # as in tokenizer.json
     side: Literal["left", "right"] = "right"
     by_word: bool = False  # a text's tokens are those of its words, one after another
-    has_chats: bool = False  # a process then loads what renders them before it takes work
+    generates: bool = False  # its texts may then be chats, and often begin alike
 
 
 class ChatTemplate(NamedTuple):
@@ -84,7 +84,7 @@ class _WordCache(dict[str, bytes]):
 class TextTokenizer:
     def __init__(self, rules: TextRules) -> None:
         self._rules = rules
-        if rules.has_chats:
+        if rules.generates:  # loads what renders chats, before it takes work
             _rendered([], "", {}, takes_parts=False)
         self._tokenizer = tokenizer = Tokenizer.from_str(rules.tokenizer)
         tokenizer.no_padding()
@@ -158,6 +158,8 @@ class TextTokenizer:
         """Texts that begin alike are cut into the same passages, so what they share is tokenised once."""
         if not self._rules.by_word:
             return self._first_words[text]
+        if not self._rules.generates:  # keeping passages that never recur would cost a tenth of the time
+            return self._words(text, opens_text=True)
         passages, start = [], 0
         while gap := WORD_GAP.search(text, start + _PASSAGE_CHARACTERS):
             passages.append(self._passage(text[start : gap.start()], not start))
