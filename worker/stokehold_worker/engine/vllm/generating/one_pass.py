@@ -125,9 +125,8 @@ class OnePass:
 
         def answer(number: int) -> Fields:
             choice, entries = next(scored)
-            return _fields(choice, len(prompts[number]), params.max_tokens or 0) | {
-                "prompt_logprobs": entries
-            }
+            fields = _fields(choice, len(prompts[number]), params.max_tokens or 0)
+            return fields | {"prompt_logprobs": entries}
 
         return (answer(number) if number in prompts else None for number in range(len(inputs)))
 

@@ -45,13 +45,14 @@ class Scorer:
         before, entries = np.empty(0), list[bytes]()
         for input, prompt, rows in zip(inputs, prompts, outputs, strict=True):
             ids, same, before = prompt.tolist(), common_length(before, prompt), prompt
-            first = (
-                f"token_id:{ids[0]}" if params.return_tokens_as_token_ids else self.tokenizer.decode(ids[:1])
-            )
-            entries = entries[:same] or [_ENTRY % (orjson.dumps(first), b"null", b"")]
+            entries = entries[:same] or [self._first_entry(params, ids[0])]
             new = rows[len(entries) - 1 : -1]
             entries += self._entries(params, params.prompt_logprob_count or 0, ids[1:], new)
             yield self._choice(params, input, ids, rows[-1:]), _as_list(entries)
+
+    def _first_entry(self, params: GenerateParams, token: int) -> bytes:
+        name = f"token_id:{token}" if params.return_tokens_as_token_ids else self.tokenizer.decode([token])
+        return _ENTRY % (orjson.dumps(name), b"null", b"")
 
     def _choice(self, params: GenerateParams, input: Any, ids: list[int], row: Array) -> Fields:
         echo = (input if isinstance(input, str) else self.tokenizer.decode(ids)) if params.echoes else ""
@@ -74,11 +75,12 @@ class Scorer:
         start, name_of = len(ids) - len(rows), self._names[bool(params.return_tokens_as_token_ids)]
 
         def column(tokens: list[int], logprobs: Array, tops: Iterable[bytes]) -> list[bytes]:
-            names = [
-                name_of(token) or orjson.dumps(self._name_after(token, ids[max(0, place - _CONTEXT) : place]))
-                for place, token in enumerate(tokens, start)
-            ]
-            numbers = orjson.dumps(logprobs.tolist())[1:-1].split(b",")
+            names = list(map(name_of, tokens))
+            for index in [] if all(names) else range(len(names)):
+                before = ids[max(0, start + index - _CONTEXT) : start + index]
+                names[index] = names[index] or orjson.dumps(self._name_after(tokens[index], before))
+            # As float32, which takes half the digits.
+            numbers = orjson.dumps(logprobs.copy(), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
             return [_ENTRY % fields for fields in zip(names, numbers, tops, strict=False)]
 
         ranks = [
