@@ -11,8 +11,6 @@ from collections import deque
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from redis.asyncio import Redis
-
 from stokehold_core.jobs.status import PRIORITY_STEPS
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.supervisor.context import Context
@@ -137,7 +135,7 @@ class Worker:
 class Simulation:
     """Runs until every job is done. It stands in for the store."""
 
-    redis = Redis()  # never connected: a simulated model has no commit to look up
+    redis = run = None  # a simulated model has no commit to look up
 
     def __init__(self, arrivals, max_wait=120):
         self._clock = VirtualClock()
@@ -156,7 +154,7 @@ class Simulation:
 
     async def _run(self):
         async with asyncio.TaskGroup() as tasks:
-            scheduling = tasks.create_task(TurnScheduler(list(self.models.values()), Context("", self)).run())
+            scheduling = tasks.create_task(TurnScheduler(list(self.models.values()), Context(self)).run())
             while any(worker.has_work_left for worker in self.models.values()):
                 assert self.now < 10_000, "some model never gets a turn"
                 await asyncio.sleep(1)
