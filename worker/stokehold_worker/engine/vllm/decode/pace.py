@@ -8,10 +8,8 @@ FEWEST_RIDERS = 16  # while anyone waits, or requests are still coming in
 _MOST_STEPS = 24
 _BULK_SECONDS = 0.12  # of the GPU, for a burst that nobody waits for
 _INTERACTIVE_SECONDS = 0.025
-_STALE_SECONDS, _STALE_GROWTH = (
-    2,
-    1.5,
-)  # after so long, or with so many times the requests, a step is timed anew
+# A step is timed anew after so long with no burst, or with so many times the requests.
+_STALE_SECONDS, _STALE_GROWTH = 2, 1.5
 _QUIET_SECONDS = 10  # after an interactive request, the next may well come within this time
 _MOST_ENDING = 0.15  # the share of riders that may end in one burst
 _NEWEST_WEIGHT = 0.25  # in the running means
@@ -20,7 +18,7 @@ _NEWEST_WEIGHT = 0.25  # in the running means
 class Pace:
     def __init__(self) -> None:
         self._step_seconds = _BULK_SECONDS
-        self._timed_with = 0  # requests in the engine
+        self._timed_with = 0  # so many running requests
         self._ends_per_token = 0.0
         self._interactive = 0
         self._quiet_from = self._last_arrival = self._last_burst = -math.inf

@@ -70,9 +70,8 @@ class BurstScheduler(AsyncScheduler):
 
     def _tokens_for_a_step(self) -> int:
         """Half as many of bulk prompts beside urgent requests, which wait for the steps in flight."""
-        if self.scheduler_config.enable_chunked_prefill and self.pace.mixes_urgent_and_bulk(
-            len(self.requests)
-        ):
+        may_split_prompts = self.scheduler_config.enable_chunked_prefill
+        if may_split_prompts and self.pace.mixes_urgent_and_bulk(len(self.requests)):
             return (self._most_tokens + len(self.running)) // 2
         return self._most_tokens
 
