@@ -39,8 +39,7 @@ class StoredAnswers:
         self._state, self._sink, self._before, self._origin = state, state.sink, before, origin
         self._writing, self.is_update, self._is_retry = writing, mode.update, mode.retry_failed
         self.reasons: dict[str, str] = {}  # by step, why none of the output's answers stand
-        tasks = {step: origin.settings_of(step).get("task") for step in origin.step_names}
-        self.pooling_steps = {step for step, task in tasks.items() if task in ("embed", "pool")}
+        self.pooling_steps = {step for step, task in origin.tasks.items() if task in ("embed", "pool")}
         self._columns = (mode.update and self._sink.stored_schema()) or pa.schema([])  # of the output
         self.unhashed_files = released.unhashed_files(self._sink.origin, origin, self._columns)
         parents = (

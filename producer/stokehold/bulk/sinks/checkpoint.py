@@ -77,6 +77,11 @@ class Origin(BaseModel):
         was, now = (origin.settings_of(step).get(_MAX_TOKENS) or math.inf for origin in (self, new))
         return bool(was < now)
 
+    @property
+    def tasks(self) -> dict[str, str | None]:
+        """By step."""
+        return {step: self.settings_of(step).get("task") for step in self.step_names}
+
     def difference(self, new: "Origin", *, is_retry: bool = False) -> str | None:
         """Why the new run cannot go on with this one's rows."""
         for step in dict.fromkeys(["", *self.steps, *new.steps]):

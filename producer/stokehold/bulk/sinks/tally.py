@@ -67,15 +67,19 @@ class Tally:
     def __init__(
         self, origin: Origin, scan: Callable[[pa.Schema], Iterable[pa.Table]] = lambda _: ()
     ) -> None:
-        self.rows = self.ok = self.failed = self.truncated = self.cut = 0
+        self.rows = self.ok = self.truncated = self.cut = 0
         self.first_error: str | None = None  # of the rows that were added
         self.rows_held = ByRow(np.bool_, origin.samples)
-        tasks = {step: origin.settings_of(step).get("task") for step in origin.step_names}
+        tasks = origin.tasks
         self._truncated = [column_of(step, "truncated") for step in tasks if tasks[step] != "function"]
         self._reasons = [column_of(step, "finish_reason") for step in tasks if tasks[step] == "generate"]
         marks = dict.fromkeys(self._truncated, pa.bool_()) | dict.fromkeys(self._reasons, pa.string())
         for table in scan(pa.schema([*self.rows_held.key, ("error", JSON), *marks.items()])):
             self._count(table.filter(self.rows_held.add(table, True)))
+
+    @property
+    def failed(self) -> int:
+        return self.rows - self.ok
 
     def add(self, table: pa.Table) -> None:
         self._count(table)
@@ -84,7 +88,6 @@ class Tally:
     def _count(self, table: pa.Table) -> None:
         self.rows += len(table)
         self.ok += table["error"].null_count
-        self.failed = self.rows - self.ok
         names = table.column_names
         self.truncated += _rows_in_any([table[name] for name in self._truncated if name in names])
         self.cut += _rows_in_any([pc.equal(table[name], _LENGTH) for name in self._reasons if name in names])

@@ -76,9 +76,10 @@ class Scorer:
 
         def column(tokens: list[int], logprobs: Array, tops: Iterable[bytes]) -> list[bytes]:
             names = list(map(name_of, tokens))
-            for index in [] if all(names) else range(len(names)):
-                before = ids[max(0, start + index - _CONTEXT) : start + index]
-                names[index] = names[index] or orjson.dumps(self._name_after(tokens[index], before))
+            if not all(names):
+                for index, name in enumerate(names):
+                    before = ids[max(0, start + index - _CONTEXT) : start + index]
+                    names[index] = name or orjson.dumps(self._name_after(tokens[index], before))
             # As float32, which takes half the digits.
             numbers = orjson.dumps(logprobs.copy(), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
             return [_ENTRY % fields for fields in zip(names, numbers, tops, strict=False)]
@@ -87,9 +88,8 @@ class Scorer:
             column(rows[:, 2 + 2 * rank].astype(int).tolist(), rows[:, 1 + 2 * rank], repeat(b""))
             for rank in range(top)
         ]
-        return column(
-            ids[start:], rows[:, 0], map(b",".join, zip(*ranks, strict=True)) if top else repeat(b"")
-        )
+        tops = map(b",".join, zip(*ranks, strict=True)) if top else repeat(b"")
+        return column(ids[start:], rows[:, 0], tops)
 
     def _name(self, as_id: bool, token: int) -> bytes | None:
         """As JSON, or None if it depends on the tokens before."""

@@ -98,12 +98,8 @@ def reach_of(parents: Ints) -> Reach:
         last = further
     last = np.pad(last, (0, -len(last) % KEY_TILE), constant_values=-1)
 
-    first_queries, first_keys, by_tile = (
-        tokens[::QUERY_TILE, None],
-        tokens[::KEY_TILE],
-        last.reshape(-1, KEY_TILE),
-    )
-    last_queries = first_queries + QUERY_TILE - 1
+    first_queries, first_keys = tokens[::QUERY_TILE, None], tokens[::KEY_TILE]
+    last_queries, by_tile = first_queries + QUERY_TILE - 1, last.reshape(-1, KEY_TILE)
     sees_any = (first_keys <= last_queries) & (first_queries <= by_tile.max(1))
     sees_all = (first_keys + KEY_TILE <= first_queries) & (last_queries <= by_tile.min(1))
     lists = np.hstack([sees_all, sees_any & ~sees_all]).reshape(-1, len(first_keys))

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,9 +53,9 @@ class BatchTokenizer:
         self._own: tuple[TextTokenizer, TokenizerPool] | None = None
         spare_cores = len(os.sched_getaffinity(0)) * 3 // 4 if on_gpu else 1
         size = min(max(spare_cores, 1), _MOST_FOR_A_GENERATOR if for_generator else _MOST_PROCESSES)
-        for rules in _rules_to_try(reference.tokenizer):
+        for rules in _rules_to_try(reference.tokenizer, for_generator):
             if tokenizer := self._checked(rules):
-                pool = TokenizerPool(replace(rules, generates=for_generator), size)
+                pool = TokenizerPool(rules, size)
                 if on_gpu and for_generator:  # or the first long prompt would wait seconds for it
                     pool.start_one()
                 self._own = tokenizer, pool
@@ -154,14 +153,14 @@ class BatchTokenizer:
         return tokenizer
 
 
-def _rules_to_try(tokenizer: Any) -> Iterator[TextRules]:
+def _rules_to_try(tokenizer: Any, generates: bool) -> Iterator[TextRules]:
     """The quickest first."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or getattr(tokenizer, "split_special_tokens", False):
         return
     if not has_token_across_words(backend):
-        yield TextRules(backend.to_str(), tokenizer.truncation_side, by_word=True)
-    yield TextRules(backend.to_str(), tokenizer.truncation_side)
+        yield TextRules(backend.to_str(), tokenizer.truncation_side, by_word=True, generates=generates)
+    yield TextRules(backend.to_str(), tokenizer.truncation_side, generates=generates)
 
 
 def has_token_across_words(backend: Any) -> bool:
