@@ -2,10 +2,10 @@
 
 from functools import cached_property
 from operator import not_
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from stokehold_core.jobs.errors import ErrorCode
 from stokehold_core.jobs.vectors import unpack_vectors
@@ -141,6 +141,18 @@ class RowsResult(EmbedResult):
     errors: dict[int, Failure] = Field(default_factory=dict)
     prompt_tokens: list[int]
     truncated: list[int] = Field(default_factory=list)  # the rows that were cut to fit
+    # Rows that continue one context repeat its logprobs. So each such text travels as its row, how many
+    # characters it has in common with the text before, and the rest.
+    logprob_texts: list[tuple[int, int, str]] = Field(default_factory=list, exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _complete_outputs(self) -> Self:
+        text = ""
+        for row, common, rest in self.logprob_texts:
+            text = text[:common] + rest
+            if self.outputs and (output := self.outputs[row]):
+                output["prompt_logprobs"] = text
+        return self
 
 
 def with_parsed_logprobs(output: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from stokehold_core.jobs.requests import GenerateRequest, RowsRequest
-from stokehold_core.jobs.results import GenerateResult, with_parsed_logprobs
+from stokehold_core.jobs.results import GenerateResult, RowsResult, with_parsed_logprobs
 from stokehold_worker.engine.interface import Context
 from stokehold_worker.engine.vllm.generating.one_pass import OnePass
 from stokehold_worker.tasks.answers import answer, answer_alone
@@ -46,7 +46,8 @@ async def task(engine, inputs, row_params=None, **params):
     ended, rows = [], RowsRequest("generate", inputs, params, row_params)
     fields = await answer_rows(engine, engine._model, rows, Context("task", 9), ended.append)
     assert sum(ended) == len(inputs)
-    outputs = map(with_parsed_logprobs, orjson.loads(orjson.dumps(fields["outputs"])))
+    sent = orjson.loads(orjson.dumps(fields, option=orjson.OPT_NON_STR_KEYS))
+    outputs = map(with_parsed_logprobs, RowsResult(model="test", **sent).outputs)
     return [
         result(output) if output else fields["errors"][row]["message"] for row, output in enumerate(outputs)
     ]
@@ -143,6 +144,24 @@ async def test_pruning_runs_a_part_of_a_large_tree_and_keeps_the_probabilities(e
     assert pruned["probs"] == pytest.approx(whole["probs"], abs=0.001)
 
 
+@pytest.mark.parametrize("has_negligible", [True, False])
+async def test_a_task_goes_on_pruning_only_if_its_first_rows_gain(engine, monkeypatch, has_negligible):
+    monkeypatch.setattr("stokehold_worker.engine.vllm.generating.one_pass._TRIAL_ROWS", 1)
+    monkeypatch.setattr("stokehold_worker.engine.vllm.generating.one_pass._LEAST_PRUNED", 0)
+    monkeypatch.setattr("stokehold_worker.engine.labels._NEGLIGIBLE", 0.001 * has_negligible)
+    labels = ["Tokyo", "a cheese", "seventeen spoons", "forgetfulness", "whispering loudly"]
+    prompts = [f"The {word} of Japan is the city of" for word in ("capital", "heart", "centre", "seat")]
+    passes, run = [], engine._one_pass.path.run
+    monkeypatch.setattr(engine._one_pass.path, "run", lambda *batch: passes.append(batch[0]) or run(*batch))
+    with only_packed(engine):
+        rows = await task(engine, prompts, labels=labels)
+    assert sum(len(encoded.lengths) == 3 for encoded in passes) == (2 if has_negligible else 1)
+    for prompt, row in zip(prompts, rows, strict=True):
+        masses = reference().label_masses(reference().ids_of(prompt), labels)
+        shares = {label: mass / sum(masses.values()) for label, mass in masses.items()}
+        assert row.probs == pytest.approx(shares, abs=0.001)
+
+
 async def test_continuations_sent_as_jobs_run_their_context_once_for_each_tenant(engine):
     prompts = [reference().ids_of(STORY + ending) for ending in (" port.", " a cheese.", " harbour")]
     with only_packed(engine) as tokens:
@@ -155,6 +174,18 @@ async def test_continuations_sent_as_jobs_run_their_context_once_for_each_tenant
         assert [step["logprob"] for step in fields["prompt_logprobs"][1:]] == pytest.approx(
             expected, abs=1e-3
         )
+
+
+async def test_a_task_sends_the_logprobs_of_a_context_once(engine):
+    prompts = [f"In 東京, 🐝 {STORY} {ending}" for ending in ("大阪", "大学", "port", "a cheese")]
+    fields = await answer_rows(
+        engine, engine._model, RowsRequest("generate", prompts, HARNESS), Context("t"), id
+    )
+    sent = orjson.dumps(fields["logprob_texts"])
+    whole = RowsResult(model="test", **orjson.loads(orjson.dumps(fields))).outputs
+    assert len(sent) < sum(len(output["prompt_logprobs"]) for output in whole) / 2
+    for prompt, output in zip(prompts, whole, strict=True):
+        assert "".join(step["token"] for step in orjson.loads(output["prompt_logprobs"])) == prompt
 
 
 @pytest.mark.parametrize(

@@ -99,3 +99,19 @@ def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, cap, 
         layer = SimpleNamespace(impl=SimpleNamespace(scale=scale), num_heads=4, num_kv_heads=2)
         _on_cpu(layer)(query, key, value, on_cpu, layout)
         torch.testing.assert_close(on_cpu, expected)
+
+
+@pytest.mark.vllm
+def test_the_gpus_summary_of_logits_is_torchs(interpreted_kernels):
+    import torch
+
+    from stokehold_worker.engine.vllm.kernels.logits import summarize
+
+    torch.manual_seed(0)
+    logits = (10 * torch.randn(5, 20_100))[:, :20_000]  # as when the vocabulary is padded
+    logits[1, :9000] = -torch.inf
+    logits[2, [300, 700, 19_000]] = logits[3, -1] = 200
+    logits[4, 10_000] = torch.nan
+    log_totals, likeliest = summarize(logits)
+    torch.testing.assert_close(log_totals, logits.logsumexp(1), equal_nan=True)
+    assert likeliest[:4].tolist() == logits[:4].argmax(1).tolist()

@@ -37,6 +37,7 @@ from stokehold_worker.tasks.answers import (
     has_one_pass,
     non_finite_rows,
 )
+from stokehold_worker.tasks.logprobs import LogprobTexts
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class _BulkTask:
         self.truncated: list[int] = []
         self._outputs: list[dict[str, Any] | orjson.Fragment | None] = [None] * rows.size
         self._output_bytes = 0
+        self._logprobs = LogprobTexts()
         slots = max(engine.info.slots, model.slots or 0)
         self._at_once = max(1, min(slots, _PARAMS_BYTES_AT_ONCE // rows.params_size))
 
@@ -105,7 +107,7 @@ class _BulkTask:
             await self._each(partial(self._in_one_pass, engine), self._groups(range(rows.size)))
         left = [row for row, output in enumerate(self._outputs) if output is None and row not in self.errors]
         await self._each(self._answer, left)
-        return {"outputs": self._outputs}
+        return {"outputs": self._outputs, "logprob_texts": self._logprobs}
 
     def _groups(self, rows: Iterable[int]) -> list[list[int]]:
         groups: dict[tuple[bool, bytes], list[int]] = {}
@@ -167,8 +169,9 @@ class _BulkTask:
         self._outputs[row], usage = output, output["usage"]
         # Encoded at once, since `n` and `labels` make a short row's output large, and its size must be known.
         if self._rows.of == "generate":
-            if logprobs := output.get("prompt_logprobs"):
-                output["prompt_logprobs"] = orjson.dumps(logprobs).decode()
+            if logprobs := output.pop("prompt_logprobs", None):
+                self._logprobs.add(row, text := orjson.dumps(logprobs))
+                self._output_bytes += len(text)
             self._outputs[row] = orjson.Fragment(encoded := orjson.dumps(output))
             self._output_bytes += len(encoded)
         self.prompt_tokens[row] = usage["prompt_tokens"]

@@ -29,6 +29,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 
 _GROUP_WINDOW = 10_000  # rows, for an input that is read only once
 _SLOW_ROWS = 512  # of documents or images, that are gathered for tasks. More would keep the engine waiting.
+_QUICK_ROWS = BATCH_ROWS // 2  # so that a batch that is nearly full does not wait for a second
 # Settings, on which a resumed run must agree.
 _ALWAYS_STORED = {"format", "delimiter", "encoding"}
 _STORED_IF_USED = {"documents", "images", "audio", "image_column", "chunk_tokens", "chunk_overlap"}
@@ -135,7 +136,7 @@ class Pipeline:
         has_function = any(isinstance(step, Function) for step in before)
         plans_all = source.lasts and options.group_window is None and not (is_costly or has_function)
         window = _GROUP_WINDOW if options.group_window is None else options.group_window
-        gather = _SLOW_ROWS if source.is_slow else BATCH_ROWS if source.lasts or self.sink.is_update else 1
+        gather = _SLOW_ROWS if source.is_slow else _QUICK_ROWS if source.lasts or self.sink.is_update else 1
         first.planner = Planner(self.sink.scratch, gather, window, read_again if plans_all else None)
 
     def _origin(self) -> Origin:

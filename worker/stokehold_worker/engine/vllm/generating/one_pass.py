@@ -13,13 +13,13 @@ from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import Choice
 from stokehold_worker.engine.interface import Context, Fields
 from stokehold_worker.engine.labels import Array, LabelTree
+from stokehold_worker.engine.prefixes import common_length
 from stokehold_worker.engine.vllm import packed
 from stokehold_worker.engine.vllm.call import Call
 from stokehold_worker.engine.vllm.generating.labelling import Labeller, without_thinking
 from stokehold_worker.engine.vllm.generating.scoring import Scorer
 from stokehold_worker.engine.vllm.packed.batcher import Head, with_trees
 from stokehold_worker.engine.vllm.packed.check import find_logprob_difference
-from stokehold_worker.engine.vllm.packed.forest import common_length
 from stokehold_worker.engine.vllm.serving import Serving
 
 Prompts = dict[int, Array]  # the token ids of some inputs, by their numbers
@@ -27,6 +27,7 @@ Prompts = dict[int, Array]  # the token ids of some inputs, by their numbers
 _CHOSEN = Choice(finish_reason="stop").model_dump()
 _ANY_TOKEN = np.zeros((2, 1), np.int32)  # a tree of one node, whose row tells the likeliest next tokens
 _LEAST_PRUNED = 128  # tokens of a tree; a smaller one is not worth a second pass
+_TRIAL_ROWS = 8  # of a task, which show whether pruning saves more than its second pass costs
 _TOKENS_FOR_A_REQUEST = 8  # about as many run on the packed path in the time that an ordinary request costs
 _ENTRY_BYTES = 40  # of a token and its logprob, in a result
 
@@ -74,20 +75,30 @@ class OnePass:
         for after_space, prompts in by_ending.items():
             tree = await labeller.tree(params, priority, after_space=after_space)
             choices = await self._choose(tree, list(prompts.values()), call)
-            for (number, ids), chosen in zip(prompts.items(), choices, strict=False):
+            for (number, ids), chosen in zip(prompts.items(), choices, strict=True):
                 if chosen:
                     choice = _CHOSEN | {"text": (label := chosen["label"])}
                     answers[number] = _fields(choice, len(ids), tree.label_tokens[label]) | chosen
         return iter(answers)
 
     async def _choose(self, tree: LabelTree, prompts: list[Array], call: Call) -> list[Fields | None]:
-        """None for a prompt after which the model may think, and nothing if the tree does not fit."""
+        """None for a prompt that is left to the ordinary path."""
         room, cost = self.path.facts.max_tokens - max(map(len, prompts)), tree.branch_costs.sum()
         if tree.branch_costs.max() > room:
-            return []
+            return [None] * len(prompts)
         # To prune, a first pass asks for the labels' first tokens alone. The next one repeats the prompts.
         own_tokens = (sum(map(len, prompts)) - sum(map(common_length, prompts, prompts[1:]))) / len(prompts)
         prunes = cost > min(room, max(_LEAST_PRUNED, 2 * own_tokens))
+        if not prunes or cost > room or len(prompts) < 4 * _TRIAL_ROWS:
+            return (await self._ask(tree, prompts, call, room, prunes=prunes))[0]
+        tried, pruned = await self._ask(tree, prompts[:_TRIAL_ROWS], call, room, prunes=True)
+        rest, _ = await self._ask(tree, prompts[_TRIAL_ROWS:], call, room, prunes=pruned * cost > own_tokens)
+        return tried + rest
+
+    async def _ask(
+        self, tree: LabelTree, prompts: list[Array], call: Call, room: int, *, prunes: bool
+    ) -> tuple[list[Fields | None], float]:
+        """Also gives the share of the nodes that were pruned."""
         asked = np.tile(tree.depths == 0 if prunes else np.ones(len(tree.depths), bool), (len(prompts), 1))
         known, logprobs = np.zeros_like(asked), np.full(asked.shape, -np.inf)
         nodes, head = np.array([tree.tokens, tree.depths]), Head(salt=call.salt or "", top=1)
@@ -96,7 +107,7 @@ class OnePass:
             trees = (nodes.compress(chosen, 1) for chosen in asked[rows])
             encoded = with_trees([prompts[row] for row in rows], trees)
             if (found := await self.path.run(encoded, head, call.context.priority)) is None:
-                return []
+                return [None] * len(prompts), 0
             if not known.any():  # every prompt has the same nodes in the first pass
                 likeliest = found[:: len(found) // len(prompts), 2].astype(int).tolist()
                 may_think = np.array([bool(self._labeller.marks_opened_by(token)) for token in likeliest])
@@ -104,7 +115,8 @@ class OnePass:
             if not prunes:
                 break
             asked = tree.worth_asking(logprobs, known, room) & ~may_think[:, None]
-        return [None if thinks else one for one, thinks in zip(tree.choose(logprobs), may_think, strict=True)]
+        chosen = zip(tree.choose(logprobs), may_think, strict=True)
+        return [None if thinks else one for one, thinks in chosen], 1 - float(known.mean())
 
     async def _score(self, inputs: list[Any], params: GenerateParams, call: Call) -> Iterator[Fields | None]:
         top = max(1, params.prompt_logprob_count or 0, params.logprob_count or 0)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from itertools import repeat
+from itertools import compress, count, repeat
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from stokehold_core.jobs.params import GenerateParams
 from stokehold_core.jobs.results import Choice
 from stokehold_worker.engine.interface import Fields
 from stokehold_worker.engine.labels import Array
-from stokehold_worker.engine.vllm.packed.forest import common_length
+from stokehold_worker.engine.prefixes import common_length
 from stokehold_worker.engine.vllm.serving import Serving
 
 _CUT_SHORT = Choice(finish_reason="length").model_dump()
 _PART_OF_A_CHARACTER = "\ufffd"
-_ENTRY = b'{"token":%b,"logprob":%b,"top":[%b]}'
+_OPENING = b'{"token":%b,"logprob":'
 _CONTEXT = 8  # tokens before one, which settle its text
 
 
@@ -28,7 +29,7 @@ class Scorer:
     def __init__(self, serving: Serving) -> None:
         self.tokenizer, config = serving.tokens.tokenizer, serving.llm.model_config
         self._most_top: int = config.max_logprobs
-        self._names = {as_id: cache(partial(self._name, as_id)) for as_id in (False, True)}
+        self._openings = {as_id: cache(partial(self._opening, as_id)) for as_id in (False, True)}
         self._name_after = partial(LogprobsProcessor._correct_decoded_token, self)
         self._eos, self._sampling = serving.llm.renderer.get_eos_token_id(), SamplingParams()
         self._sampling.update_from_generation_config(config.try_get_generation_config(), self._eos)
@@ -52,7 +53,7 @@ class Scorer:
 
     def _first_entry(self, params: GenerateParams, token: int) -> bytes:
         name = f"token_id:{token}" if params.return_tokens_as_token_ids else self.tokenizer.decode([token])
-        return _ENTRY % (orjson.dumps(name), b"null", b"")
+        return _OPENING % orjson.dumps(name) + b'null,"top":[]}'
 
     def _choice(self, params: GenerateParams, input: Any, ids: list[int], row: Array) -> Fields:
         echo = (input if isinstance(input, str) else self.tokenizer.decode(ids)) if params.echoes else ""
@@ -72,31 +73,28 @@ class Scorer:
         """For the last of these tokens, which have a row each."""
         if not len(rows):
             return []
-        start, name_of = len(ids) - len(rows), self._names[bool(params.return_tokens_as_token_ids)]
+        start, opening_of = len(ids) - len(rows), self._openings[bool(params.return_tokens_as_token_ids)]
 
-        def column(tokens: list[int], logprobs: Array, tops: Iterable[bytes]) -> list[bytes]:
-            names = list(map(name_of, tokens))
-            if not all(names):
-                for index, name in enumerate(names):
-                    before = ids[max(0, start + index - _CONTEXT) : start + index]
-                    names[index] = name or orjson.dumps(self._name_after(tokens[index], before))
+        def begun(tokens: list[int], logprobs: Array) -> list[Iterable[bytes]]:
+            """The pieces of each token's entry, up to its list of the likeliest."""
+            openings = list(map(opening_of, tokens))
+            for index in compress(count(), map(not_, openings)):
+                before = ids[max(0, start + index - _CONTEXT) : start + index]
+                openings[index] = _OPENING % orjson.dumps(self._name_after(tokens[index], before))
             # As float32, which takes half the digits.
             numbers = orjson.dumps(logprobs.copy(), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
-            return [_ENTRY % fields for fields in zip(names, numbers, tops, strict=False)]
+            return [openings, numbers, repeat(b',"top":[')]
 
-        ranks = [
-            column(rows[:, 2 + 2 * rank].astype(int).tolist(), rows[:, 1 + 2 * rank], repeat(b""))
-            for rank in range(top)
-        ]
-        tops = map(b",".join, zip(*ranks, strict=True)) if top else repeat(b"")
-        return column(ids[start:], rows[:, 0], tops)
+        pieces = begun(ids[start:], rows[:, 0])
+        for rank in range(1, top + 1):
+            pieces += begun(rows[:, 2 * rank].astype(int).tolist(), rows[:, 2 * rank - 1])
+            pieces.append(repeat(b"]}," if rank < top else b"]}"))
+        return list(map(b"".join, zip(*pieces, repeat(b"]}"))))
 
-    def _name(self, as_id: bool, token: int) -> bytes | None:
-        """As JSON, or None if it depends on the tokens before."""
+    def _opening(self, as_id: bool, token: int) -> bytes:
+        """Of its entry; or nothing, if its name depends on the tokens before."""
         name = f"token_id:{token}" if as_id else convert_ids_list_to_tokens(self.tokenizer, [token])[0]
-        if name.endswith(_PART_OF_A_CHARACTER):
-            return None
-        return memoryview(orjson.dumps(name)).tobytes()  # a copy, without orjson's spare room
+        return b"" if name.endswith(_PART_OF_A_CHARACTER) else _OPENING % orjson.dumps(name)
 
 
 def _as_list(entries: list[bytes]) -> orjson.Fragment:

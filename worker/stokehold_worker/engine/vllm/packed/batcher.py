@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stokehold_worker.engine.vllm.packed.forest import Ints, common_length
+from stokehold_worker.engine.prefixes import common_length
+from stokehold_worker.engine.vllm.packed.forest import Ints
 from stokehold_worker.engine.vllm.tokenizing.encoded import Encoded
 
 MAX_INPUTS = 1024  # in one batch

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stokehold_worker.engine.prefixes import common_length
+
 Ints = NDArray[Any]
 
 QUERY_TILE, KEY_TILE = 64, 32  # tokens that the GPU attends with, and to, at a time
@@ -35,27 +37,22 @@ class Forest(NamedTuple):
     scored: Ints  # how many of those each input has
 
 
-def common_length(one: Ints, other: Ints) -> int:
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
 def grow(inputs: Sequence[Input], may_share: bool) -> Forest:
     order = sorted(range(len(inputs)), key=lambda index: (inputs[index].salt, inputs[index].prompt.tobytes()))
     id_parts, position_parts, scored = [], [], [np.empty(0, int)] * len(inputs)
     ends, size, before = np.empty(len(inputs), int), 0, None
     path = np.empty(max(len(input.prompt) for input in inputs), int)  # where the current prompt's tokens lie
+    prompt_positions = np.arange(len(path))
     for index in order:
-        prompt, (tree_ids, depths), salt, scores_prompt = inputs[index]
+        prompt, tree, salt, scores_prompt = inputs[index]
         start = common_length(before.prompt, prompt) if may_share and before and before.salt == salt else 0
-        before = inputs[index]
-        tree_start = size + len(prompt) - start
-        path[start : len(prompt)] = np.arange(size, tree_start)
-        id_parts += [prompt[start:], tree_ids]
-        position_parts += [np.arange(start, len(prompt)), len(prompt) + depths]
-        ends[index], size = path[len(prompt) - 1], tree_start + len(depths)
-        scored[index] = np.append(path[1 : len(prompt) if scores_prompt else 0], np.arange(tree_start, size))
+        before, end = inputs[index], len(prompt)
+        places = size + np.arange(end - start + tree.shape[1])
+        path[start:end], of_tree = places[: end - start], places[end - start :]
+        id_parts += [prompt[start:], tree[0]]
+        position_parts += [prompt_positions[start:end], end + tree[1]]
+        ends[index], size = path[end - 1], size + len(places)
+        scored[index] = np.concatenate([path[1:end], of_tree]) if scores_prompt else of_tree
     ids, positions, targets = map(np.concatenate, (id_parts, position_parts, scored))
 
     parents = _parents(positions)

@@ -71,16 +71,18 @@ class Model:
 
     def logprobs(self, hidden: Tensor, top: int, sources: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         """A row for each target, as `Head` describes. `sources[places]` are the tokens that predict them."""
-        found, likeliest = torch.zeros_like(targets, dtype=torch.float32), []
+        found, by_source = torch.zeros_like(targets, dtype=torch.float32), []
         step = max(1, _LOGITS_AT_ONCE // self._config.model_config.get_vocab_size())
         for first in range(0, len(sources), step):
             logits = self._module.compute_logits(hidden[sources[first : first + step]])
-            highest, ids = logits.max(-1, keepdim=True) if top <= 1 else logits.topk(top)
-            log_total = _log_total(logits, highest[:, :1], ids[:, :1])
+            log_totals, likeliest = _summarize(logits)
+            ids = logits.topk(top).indices if top > 1 else likeliest[:, None]
+            by_source.append((log_totals[:, None], logits.gather(1, ids), ids))
             rows = (places - first).clamp(0, len(logits) - 1)
-            found = torch.where(places >= first, logits[rows, targets] - log_total[rows, 0], found)
-            likeliest.append(torch.stack([highest - log_total, ids.float()], -1)[:, :top].flatten(1))
-        return torch.cat([found[:, None], torch.cat(likeliest)[places]], 1)
+            found = torch.where(places >= first, logits[rows, targets], found)
+        log_totals, highest, ids = (torch.cat(parts)[places] for parts in zip(*by_source, strict=True))
+        tops = torch.stack([highest - log_totals, ids.float()], -1)[:, :top].flatten(1)
+        return torch.cat([found[:, None] - log_totals, tops], 1)
 
     def pool(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The batch's outputs, end to end, as float32."""
@@ -110,13 +112,13 @@ class Model:
         return metadata
 
 
-def _log_total(logits: Tensor, some: Tensor, their_ids: Tensor) -> Tensor:
-    """Each row's log-sum-exp, in float32. On a GPU, vLLM's kernel finds it with no copy of the logits."""
+def _summarize(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp in float32, and the id of its likeliest token."""
     if not logits.is_cuda:
-        return logits.float().logsumexp(-1, keepdim=True)
-    from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
+        return logits.float().logsumexp(-1), logits.argmax(-1)
+    from stokehold_worker.engine.vllm.kernels.logits import summarize
 
-    return some - compute_token_logprobs(logits, their_ids.contiguous())
+    return summarize(logits)
 
 
 def sample_batch(lengths: list[int]) -> Batch:

@@ -35,10 +35,11 @@ class Sharing:
         return torch.cat(self._outputs(forest, inputs, heads))
 
     def _inputs(self, batch: Batch, heads: list[Head]) -> Iterator[Input]:
-        rows = np.split(batch.ids, batch.lengths.cumsum()[:-1])
         prompts = batch.boundaries if self.model.generates else batch.lengths
-        for ids, end, head in zip(rows, prompts.tolist(), heads, strict=True):
-            yield Input(ids[:end], ids[end:].reshape(2, -1), head.salt, head.scores_prompt)
+        spans = itertools.pairwise([0, *batch.lengths.cumsum().tolist()])
+        for (start, end), length, head in zip(spans, prompts.tolist(), heads, strict=True):
+            ids = batch.ids[start:end]
+            yield Input(ids[:length], ids[length:].reshape(2, -1), head.salt, head.scores_prompt)
 
     def _grow(self, inputs: list[Input]) -> Forest:
         return grow(inputs, may_share=max(len(input.prompt) for input in inputs) <= self.longest)
