@@ -22,7 +22,8 @@ def test_an_urgent_job_is_claimed_and_stored_before_the_large_outcomes_all_are(b
     worker.end([urgent], 10)
     worker.woken.clear()
     worker.cycle.run()
-    assert bench.states([urgent, *jobs]) == ["succeeded"] * 7 + ["running"] * 2
+    # Two were stored before the urgent job was claimed, and one in each call since.
+    assert bench.states([urgent, *jobs]) == ["succeeded"] * 5 + ["running"] * 4
     while worker.woken.is_set():  # as Celery's loop runs it, between two polls
         worker.woken.clear()
         worker.cycle.run()

@@ -142,16 +142,16 @@ class RowsResult(EmbedResult):
     prompt_tokens: list[int]
     truncated: list[int] = Field(default_factory=list)  # the rows that were cut to fit
     # Rows that continue one context repeat its logprobs. So each such text travels as its row, how many
-    # characters it has in common with the text before, and the rest.
+    # bytes it has in common with the text before, and the rest.
     logprob_texts: list[tuple[int, int, str]] = Field(default_factory=list, exclude=True, repr=False)
 
     @model_validator(mode="after")
     def _complete_outputs(self) -> Self:
-        text = ""
+        text = b""
         for row, common, rest in self.logprob_texts:
-            text = text[:common] + rest
+            text = text[:common] + rest.encode()
             if self.outputs and (output := self.outputs[row]):
-                output["prompt_logprobs"] = text
+                output["prompt_logprobs"] = text.decode()
         return self
 
 

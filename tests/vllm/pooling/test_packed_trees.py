@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stokehold_worker.engine.vllm.packed.forest import KEY_TILE, QUERY_TILE, Input, grow, reach_of
+from stokehold_worker.engine.vllm.packed.forest import KEY_TILE, QUERIES, Input, grow, reach_of
 
 NO_TREE = np.zeros((2, 0), np.int32)
 
@@ -60,15 +60,22 @@ def test_an_instruction_and_each_document_run_once_for_each_tenant():
 
 def test_a_tile_of_queries_reads_only_the_instruction_and_its_own_rows():
     prompts = [np.array([1] * 256 + [row] * 64) for row in range(2, 102)]
-    reach = reach_of(grow([Input(prompt, NO_TREE) for prompt in prompts], may_share=True).parents)
-    *_, whole, masked = np.split(reach.key_tiles * KEY_TILE, reach.key_tile_starts[:-1])
-    assert whole.tolist() == [*range(0, 256, KEY_TILE)]
-    assert masked.tolist() == [*range(6656 - QUERY_TILE, 6656, KEY_TILE)]
+    reach = reach_of(grow([Input(prompt, NO_TREE) for prompt in prompts], may_share=True).parents, 32)
+    assert (reach.runs[-1] * KEY_TILE).tolist() == [0, 256]
+    assert (reach.other_tiles[reach.other_starts[-2] :] * KEY_TILE).tolist() == [6592, 6624]
+
+
+def test_the_run_that_needs_no_mask_is_the_document_where_that_is_longer_than_the_instruction():
+    prompts = [np.array([1] * 64 + [document] * 320 + [row] * 64) for document in (2, 3) for row in (4, 5)]
+    reach = reach_of(grow([Input(prompt, NO_TREE) for prompt in prompts], may_share=True).parents, 64)
+    assert (reach.runs[-1] * KEY_TILE).tolist() == [512, 832]
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("seed", "cap"), [(0, 0), (1, 0), (2, 0), (3, 2.0)])
-def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, cap, interpreted_kernels):
+@pytest.mark.parametrize(
+    ("seed", "tile", "cap"), [(0, 32, 0), (1, 32, 0), (1, 64, 0), (2, 64, 0), (3, 32, 2.0)]
+)
+def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, tile, cap, interpreted_kernels):
     import torch
 
     from stokehold_worker.engine.vllm.kernels import trees
@@ -81,7 +88,7 @@ def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, cap, 
     ]
     forest = grow(inputs, may_share=True)
     tokens, scale = len(forest.ids), 0.5
-    assert tokens > 2 * QUERY_TILE
+    assert tokens > 2 * QUERIES
     torch.manual_seed(0)
     query, key, value = torch.randn(tokens, 8, 6).split([4, 2, 2], dim=1)  # as a fused projection gives them
     expected = torch.empty(tokens, 4, 6)
@@ -91,9 +98,11 @@ def test_attention_over_trees_equals_attention_over_each_tokens_path(seed, cap, 
         weights = (cap * (scores / cap).tanh() if cap else scores).softmax(-1)
         expected[token] = torch.einsum("hk,khw->hw", weights, values)
 
-    layout = Sharing(None, lambda values: torch.tensor(values, dtype=torch.int32), 0, 0, 0)._layout(forest)
+    layout = Sharing(None, lambda values: torch.tensor(values, dtype=torch.int32), 0, 0, 0, tile)._layout(
+        forest
+    )
     on_gpu, on_cpu = torch.full((2, tokens, 4, 6), torch.nan)
-    trees.attend(query, key, value, on_gpu, layout.reach, scale, cap)
+    trees.attend(query, key, value, on_gpu, layout.reach, tile, scale, cap)
     torch.testing.assert_close(on_gpu, expected)
     if not cap:
         layer = SimpleNamespace(impl=SimpleNamespace(scale=scale), num_heads=4, num_kv_heads=2)

@@ -13,4 +13,4 @@ class LogprobTexts(list[orjson.Fragment]):
         before, self._last = self._last, np.frombuffer(text, np.uint8)
         # Back to a brace, so as not to part the bytes of a character.
         common = max(0, text.rfind(b"{", 0, common_length(before, self._last)))
-        self.append(orjson.Fragment(orjson.dumps([row, len(text[:common].decode()), text[common:].decode()])))
+        self.append(orjson.Fragment(orjson.dumps([row, common, text[common:].decode()])))

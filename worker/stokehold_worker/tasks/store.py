@@ -1,6 +1,7 @@
 """Step 4, store: act on each task's events, and write its deltas and its outcome to Redis."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -19,9 +20,9 @@ from stokehold_worker.tasks.streams import Streams
 logger = logging.getLogger(__name__)
 
 _OUTCOMES_PER_CALL = 256
-# An urgent job may wait for so many of bulk outcomes. They hold two tasks of 1,024 short vectors, since with
-# one for each call, waiting for Redis would limit the run.
-_BYTES_PER_CALL = 5 * 2**20
+# Of bulk outcomes. That is two tasks of 1,024 short vectors, since with one for each call, waiting for Redis
+# would limit the run. But an urgent job waits for such a call, so for a while after one, calls are halved.
+_BYTES_PER_CALL, _URGENT_SECONDS = 5 * 2**20, 10
 
 
 class Recorder:
@@ -43,6 +44,7 @@ class Recorder:
         self._endings: dict[HeldTask, Ending] = {}
         self._large: dict[HeldTask, int] = {}  # the slots of each bulk task among them with a large outcome
         self._to_hand_back: dict[str, float | None] = {}  # job id: the time before which it must not run
+        self._urgent_until = 0.0
 
     def admit(self, decoded: list[Work | events.Event]) -> list[Work]:
         """Hold newly claimed tasks. Returns those that are to run."""
@@ -51,6 +53,8 @@ class Recorder:
             if earlier := self._held.get(item.task.id):  # Redis forgot that it gave us this one
                 self._drop(earlier)
             self._held[item.task.id] = item.task
+            if not item.task.is_bulk:
+                self._urgent_until = time.monotonic() + _URGENT_SECONDS
             if isinstance(item, Work):
                 self._held.mark_running(item.task, item.request.size)
                 self.signals.on_start(item.task, item.trace)
@@ -160,9 +164,8 @@ class Recorder:
 
     def _in_batches(self, tasks: Iterable[HeldTask]) -> Iterator[Sequence[HeldTask]]:
         sizes = {task: self._endings[task].result_bytes for task in tasks}
-        return constrained_batches(
-            sizes, _BYTES_PER_CALL, _OUTCOMES_PER_CALL, sizes.__getitem__, strict=False
-        )
+        most_bytes = _BYTES_PER_CALL // (2 if time.monotonic() < self._urgent_until else 1)
+        return constrained_batches(sizes, most_bytes, _OUTCOMES_PER_CALL, sizes.__getitem__, strict=False)
 
     def _store_endings(self, tasks: Sequence[HeldTask]) -> None:
         sizes = {task: size for task in tasks if (size := self._endings[task].result_bytes)}

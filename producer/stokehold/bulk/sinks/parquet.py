@@ -1,9 +1,10 @@
 """A folder of Parquet parts. A part appears whole or not at all, and holds rows in the order they ended."""
 
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,8 @@ ROW_GROUP_BYTES = 2**23
 _PART = re.compile(r"part-(\d+)(?:\.train)?\.parquet")
 _FOOTER = b"stokehold.origin"
 
+_Write = Callable[[pa.Table], None]
+
 
 class ParquetSink:
     """Set `schema` and `origin` before it is used. Each part's footer has the origin."""
@@ -34,7 +37,7 @@ class ParquetSink:
         self._pending: list[pa.Table] = []  # for the next row group
         self._pending_bytes = self._part_bytes = 0
         self._part = ExitStack()  # closing it publishes the open part
-        self._writer: Any = None
+        self._writer: _Write | None = None
 
     @property
     def is_full(self) -> bool:
@@ -95,8 +98,8 @@ class ParquetSink:
                     continue
                 table = file.read().filter(errors.is_null())
             if len(table):
-                with self._writing(part, table.schema) as writer:
-                    writer.write_table(table)
+                with self._writing(part, table.schema) as write:
+                    write(table)
             else:
                 self._remove(part)
 
@@ -121,13 +124,13 @@ class ParquetSink:
         return []
 
     def _write_row_group(self) -> None:
-        table, writer = _in_order(self._pending), self._writer
+        table, write = _in_order(self._pending), self._writer
         self._part_bytes += self._pending_bytes
         self._pending, self._pending_bytes, self._writer = [], 0, None
         with self._part as part:  # if the write fails, leaving the stack discards the draft
-            writer = writer or part.enter_context(self._writing(self._next_part(), self.schema))
-            writer.write_table(table)
-            self._writer, self._part = writer, part.pop_all()
+            write = write or part.enter_context(self._writing(self._next_part(), self.schema))
+            write(table)
+            self._writer, self._part = write, part.pop_all()
 
     def _next_part(self) -> Location:
         """With "train" in their names, the library `datasets` reads only the parts, and not `_SUCCESS`."""
@@ -135,7 +138,7 @@ class ParquetSink:
         return self._folder / f"part-{number:05}.train.parquet"
 
     @contextmanager
-    def _writing(self, part: Location, schema: pa.Schema) -> Iterator[Any]:
+    def _writing(self, part: Location, schema: pa.Schema) -> Iterator[_Write]:
         # Vectors do not compress, and a dictionary or statistics of them would cost most of the time.
         plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
         with (
@@ -149,7 +152,14 @@ class ParquetSink:
                 write_batch_size=2**16,
             ) as writer,
         ):
-            yield writer
+
+            def write(table: pa.Table) -> None:
+                writer.write_table(table)
+                # This starts the disk on it. A whole part synced at once would stall a Redis on that disk.
+                if part.is_local and sys.platform == "linux":
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+            yield write
             footer = self.origin.model_dump_json(exclude={"files", "read_by"})
             writer.add_key_value_metadata({_FOOTER: footer})
 

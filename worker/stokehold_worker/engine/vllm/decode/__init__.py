@@ -24,7 +24,7 @@ _WAYS = {"bursts": "takes several decode steps a pass", "sharing": "attends to a
 
 _LARGEST_STOCK_GRAPH = 512
 _GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 32)]
-_SMALL_MODEL_WIDTH = 2048
+_NARROW_MODEL_WIDTH, _SMALL_MODEL_WIDTH = 1024, 2048
 
 
 def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
@@ -35,11 +35,13 @@ def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
     batch_tokens, batch = _batch_limits(arguments)
     arguments.worker_cls, arguments.scheduler_cls = _WORKER, _SCHEDULER
     if arguments.max_num_batched_tokens is None:
+        width = config.get_hidden_size()
         # The packed path takes twice vLLM's batch, which then holds a long document with all its questions.
-        arguments.max_num_batched_tokens = 2 * batch_tokens
+        # A narrow model would end even that in the time that the host needs to launch it.
+        arguments.max_num_batched_tokens = batch_tokens * (4 if width <= _NARROW_MODEL_WIDTH else 2)
         # Prompts now enter once for several steps, but only a small model reads as many with no long wait.
-        if config.get_hidden_size() > _SMALL_MODEL_WIDTH:
-            arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or batch_tokens
+        in_a_step = batch_tokens * (2 if width <= _SMALL_MODEL_WIDTH else 1)
+        arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or in_a_step
     if batch > _LARGEST_STOCK_GRAPH and not _sizes_its_own_graphs(arguments):
         arguments.cudagraph_capture_sizes = [size for size in _GRAPH_SIZES if size < batch + 32]
 

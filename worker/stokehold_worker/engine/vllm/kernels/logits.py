@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-_TILE, _WARPS = 8192, 8
+_TILE, _WARPS = 4096, 4
 
 
 def summarize(logits: Any) -> tuple[Any, Any]:

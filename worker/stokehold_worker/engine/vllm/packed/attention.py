@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from stokehold_worker.engine.vllm.packed.forest import Reach
+from stokehold_worker.engine.vllm.packed.forest import QUERIES, Reach
 from stokehold_worker.engine.vllm.packed.path import NotCovered
 
 _CPU_QUERIES = 128  # of trees, in one call
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     longest: int
     positions: Tensor
     reach: Reach | None = None  # if a tree has forks; its paths then fit any sliding window
+    query_tile: int = 0  # the tokens in each of its tiles of queries
 
 
 # Query, key, value and output, each [tokens, heads, head size].
@@ -41,6 +42,12 @@ def replace_attention(config: Any, on_gpu: bool) -> list[Any]:
         attend = _on_gpu(layer) if on_gpu else _on_cpu(layer)
         layer.impl.forward = _either(layer.impl.forward, attend)
     return layers
+
+
+def query_tile(layers: list[Any]) -> int:
+    """The tokens in a tile of queries, which takes two heads of each where those share their keys."""
+    are_paired = all(layer.num_heads // layer.num_kv_heads % 2 == 0 for layer in layers)
+    return QUERIES // 2 if are_paired else QUERIES
 
 
 def _check_ordinary(layer: Any) -> None:
@@ -86,7 +93,7 @@ def _on_gpu(layer: Any) -> Attend:
 
     def attend(query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout) -> None:
         if layout.reach:
-            trees.attend(query, key, value, output, layout.reach, scale, cap)
+            trees.attend(query, key, value, output, layout.reach, layout.query_tile, scale, cap)
             return
         flash_attn_varlen_func(
             q=query,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stokehold_worker.engine.vllm.packed.attention import replace_attention
+from stokehold_worker.engine.vllm.packed.attention import query_tile, replace_attention
 from stokehold_worker.engine.vllm.packed.batcher import CPU_PACE, GPU_PACE, Head
 from stokehold_worker.engine.vllm.packed.check import tolerance
 from stokehold_worker.engine.vllm.packed.cpu import CpuRunner
@@ -65,11 +65,11 @@ def _load(model_runner: Any, config: Any, task: str) -> tuple[CpuRunner | CudaRu
             hidden_size, allowed = config.model_config.get_hidden_size(), tolerance(config.model_config)
             description += f", {runner.use_graphs(max_tokens, hidden_size, allowed)}"
     if model.reads_only_ends and all(layer.attn_type == "decoder" for layer in layers):
-        shares_up_to, least_saved = (
-            min([max_tokens, *windows]),
-            (GPU_PACE if on_gpu else CPU_PACE).min_tokens // 2,
+        shares_up_to = min([max_tokens, *windows])
+        least_saved = (GPU_PACE if on_gpu else CPU_PACE).min_tokens // 2
+        runner.sharing = Sharing(
+            model, runner.upload, shares_up_to, max_tokens, least_saved, query_tile(layers)
         )
-        runner.sharing = Sharing(model, runner.upload, shares_up_to, max_tokens, least_saved)
         description += ", sharing prefixes"
     elif model.generates:
         raise NotCovered("its attention is not causal")

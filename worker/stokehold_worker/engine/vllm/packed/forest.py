@@ -5,6 +5,7 @@ before it whose position is one less. A generator's input is its prompt, which e
 ids of a tree of tokens that may follow, and then their depths in that tree.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from stokehold_worker.engine.prefixes import common_length
 
 Ints = NDArray[Any]
 
-QUERY_TILE, KEY_TILE = 64, 32  # tokens that the GPU attends with, and to, at a time
+# What the GPU attends with, and to, at a time. Each query is one head of one token.
+QUERIES, KEY_TILE = 64, 32
 
 
 class Input(NamedTuple):
@@ -77,27 +79,44 @@ def _parents(positions: Ints) -> Ints:
 
 
 class Reach(NamedTuple):
-    """What attention needs to know of the trees."""
+    """What attention needs to know of the trees. Tiles of keys go by their numbers."""
 
     last_descendants: Any  # of each token, or the token itself; padded with -1 to whole tiles
-    # For each tile of queries in turn, two lists: the tiles of keys that all its queries see whole, and the
-    # others that it sees any of.
-    key_tiles: Any
-    key_tile_starts: Any
+    # For each tile of query tokens, the first and the end of a run of key tiles that all of them see whole.
+    runs: Any
+    other_tiles: Any  # for each in turn, the other key tiles that it sees any of
+    other_starts: Any
 
 
-def reach_of(parents: Ints) -> Reach:
-    tokens = np.arange(len(parents))
-    last = np.append(tokens, -1)
-    np.maximum.at(last, parents, tokens)  # each token's last child; the roots go to the spare place
+def reach_of(parents: Ints, query_tile: int) -> Reach:
+    last = np.arange(len(parents) + 1)
+    np.maximum.at(last, parents, np.arange(len(parents)))  # each token's last child; roots go to the spare
     last = last[:-1]
     while not np.array_equal(last, further := last[last]):
         last = further
     last = np.pad(last, (0, -len(last) % KEY_TILE), constant_values=-1)
+    by_tile, query_tiles = last.reshape(-1, KEY_TILE), math.ceil(len(parents) / query_tile)
 
-    first_queries, first_keys = tokens[::QUERY_TILE, None], tokens[::KEY_TILE]
-    last_queries, by_tile = first_queries + QUERY_TILE - 1, last.reshape(-1, KEY_TILE)
-    sees_any = (first_keys <= last_queries) & (first_queries <= by_tile.max(1))
-    sees_all = (first_keys + KEY_TILE <= first_queries) & (last_queries <= by_tile.min(1))
-    lists = np.hstack([sees_all, sees_any & ~sees_all]).reshape(-1, len(first_keys))
-    return Reach(last, np.flatnonzero(lists) % len(first_keys), np.append(0, lists.sum(1).cumsum()))
+    queries, keys = _meeting_tiles(by_tile.max(1), query_tile)
+    first_tokens, end_tokens = queries * query_tile, np.minimum((queries + 1) * query_tile, len(parents))
+    is_whole = ((keys + 1) * KEY_TILE <= first_tokens) & (end_tokens - 1 <= by_tile.min(1)[keys])
+    runs = _longest_runs(queries[is_whole], keys[is_whole], query_tiles)
+    is_other = (keys < runs[queries, 0]) | (keys >= runs[queries, 1])
+    return Reach(last, runs, keys[is_other], queries[is_other].searchsorted(np.arange(query_tiles + 1)))
+
+
+def _meeting_tiles(last_to_see: Ints, query_tile: int) -> tuple[Ints, Ints]:
+    """Each tile of queries with each tile of keys that it sees any of, in order."""
+    firsts = np.arange(len(last_to_see)) * KEY_TILE // query_tile
+    counts = last_to_see // query_tile - firsts + 1
+    queries = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)
+    order = queries.argsort(kind="stable")
+    return queries[order], np.arange(len(counts)).repeat(counts)[order]
+
+
+def _longest_runs(queries: Ints, keys: Ints, query_tiles: int) -> Ints:
+    starts = np.flatnonzero((np.diff(queries, prepend=-1) != 0) | (np.diff(keys, prepend=0) != 1))
+    lengths = np.diff(starts, append=len(keys))
+    runs, order = np.zeros((query_tiles, 2), int), lengths.argsort()  # the last to be written stays
+    runs[queries[starts[order]]] = np.stack([keys[starts], keys[starts] + lengths], 1)[order]
+    return runs

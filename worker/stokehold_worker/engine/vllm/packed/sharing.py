@@ -23,6 +23,7 @@ class Sharing:
     longest: int  # an input with more tokens shares none
     max_tokens: int  # in one pass
     least_saved: int  # tokens; a pooler that saves fewer does better with its CUDA graph
+    query_tile: int
 
     def run(self, batch: Batch) -> Tensor | None:
         """The batch's outputs, end to end, or None if its inputs had better run apart."""
@@ -66,5 +67,5 @@ class Sharing:
         starts = np.append(tokens[parents < 0], len(tokens))
         longest = max(2, int(np.diff(starts).max()))  # with 1, FlashAttention 2 takes its way for decoding
         has_forks = np.any((parents >= 0) & (parents != tokens - 1))
-        reach = Reach(*map(self.upload, reach_of(parents))) if has_forks else None
-        return Layout(self.upload(starts), longest, self.upload(forest.positions), reach)
+        reach = Reach(*map(self.upload, reach_of(parents, self.query_tile))) if has_forks else None
+        return Layout(self.upload(starts), longest, self.upload(forest.positions), reach, self.query_tile)
