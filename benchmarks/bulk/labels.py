@@ -8,7 +8,7 @@ import argparse
 import json
 import random
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,12 +44,14 @@ class Case(NamedTuple):
     instruction: int = 0  # tokens of a system message; with none, rows are not chats
     shared: int = 0  # tokens before a row's own, which `sharers` rows have in common
     sharers: int = 1
+    capitals: bool = False  # a label that begins with one has a single spelling, and any other has two
 
 
 CASES = {
     "labels": Case(own=70, labels=4, instruction=300),
     "labels-and-chat": Case(own=70, labels=4, instruction=300, baselines=(BARE, CHAT)),
     "many-labels": Case(own=70, labels=77, instruction=300, baselines=(OURS_WITH_FOUR,)),
+    "many-capitalized-labels": Case(70, 77, (OURS_WITH_FOUR,), instruction=300, capitals=True),
     "candidates": Case(own=16, labels=2, shared=4000, sharers=500),
     "continuations": Case(own=10, labels=0, shared=500, sharers=4),
 }
@@ -93,23 +95,24 @@ def _rows(model: str, draw: random.Random, case: Case, rows: int) -> tuple[str |
     return text(case.instruction) or None, texts
 
 
-def many_labels(model: str, count: int) -> list[str]:
+@cache
+def many_labels(model: str, count: int, *, capitals: bool = False) -> list[str]:
     """Of two to six tokens in each spelling. No two begin alike, so their tree is as large as can be."""
     from transformers import AutoTokenizer
 
     draw, words = random.Random(0), [word for word in single_token_words(model) if word.islower()]
     encode = partial(AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
     firsts = [word[1:] for word in words if len(encode(word[1:]) + encode(word[1:].title())) == 2]
-    chosen = enumerate(draw.sample(firsts, count))
+    chosen = enumerate(first.title() if capitals else first for first in draw.sample(firsts, count))
     return [first + "".join(draw.choices(words, k=1 + number % 5)) for number, first in chosen]
 
 
 def _run(comparison: Comparison, side: str, case: Case, system: str | None, options: dict[str, Any]) -> Run:
     [remote], source = _remotes(comparison, side), comparison.folder / "rows.parquet"
     count = len(FOUR) if side == OURS_WITH_FOUR else case.labels
-    labels = (
-        {0: None, 2: ["yes", "no"], 4: FOUR}[count] if count <= 4 else many_labels(comparison.model, count)
-    )
+    labels = {2: ["yes", "no"], 4: FOUR}.get(count)
+    if count > len(FOUR):
+        labels = many_labels(comparison.model, count, capitals=case.capitals)
     watch, is_ours = Watch([remote], first_gpu(), None), remote is comparison.fleet
     if is_ours:
         remote.send("run", source, {} if labels else HARNESS, system, labels=labels, **options)
