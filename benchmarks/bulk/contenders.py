@@ -3,12 +3,15 @@
 import gc
 import os
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import chunked
 
 from benchmarks.gateway.servers import running_gateway
 from benchmarks.support.chat_requests import Work
@@ -31,6 +34,10 @@ def write_work(work: Work, source: Path) -> Path:
     return source
 
 
+def _chats(texts: Iterable[str], system: str | None) -> list[Any]:
+    return [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in texts]
+
+
 class Bare:
     """`LLM.generate`, given all rows at once, in the file's order."""
 
@@ -39,6 +46,7 @@ class Bare:
         from vllm import LLM
 
         self._llm = LLM(model=model, **engine)
+        self._sorted_ids = lru_cache(1)(self._tokenise)
         gc.freeze()  # as the fleet's worker does
 
     def describe(self) -> dict[str, Any]:
@@ -56,9 +64,7 @@ class Bare:
         for own in sampling if schema else ():
             own.structured_outputs = StructuredOutputsParams(json=schema)
         if system:
-            above = {"role": "system", "content": system}
-            chats = [[above, {"role": "user", "content": text}] for text in rows["prompt"]]
-            outputs = self._llm.chat(chats, sampling, use_tqdm=False)
+            outputs = self._llm.chat(_chats(rows["prompt"], system), sampling, use_tqdm=False)
         else:
             outputs = self._llm.generate(rows["prompt"], sampling, use_tqdm=False)
         answers = [answer for output in outputs for answer in output.outputs]
@@ -68,36 +74,39 @@ class Bare:
         seconds = time.monotonic() - began
         return Done(seconds, sum(len(output.prompt_token_ids) for output in outputs), sum(tokens))
 
-    def one_token(self, source: Path, system: str | None, *, from_ids: bool, scores_prompt: bool) -> Done:
+    def one_token(
+        self, source: Path, system: str | None, *, from_ids: bool, scores_prompt: bool, at_once: int | None
+    ) -> Done:
         """With `from_ids`, the rows are tokenised and sorted before the clock starts."""
         from vllm import SamplingParams
 
         asked = {"prompt_logprobs": 1} if scores_prompt else {}
         sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **asked)
         self._llm.reset_prefix_cache()
-        began, texts = time.monotonic(), pq.read_table(source)["prompt"].to_pylist()
-        chats = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in texts]
+        began, texts = time.monotonic(), tuple(pq.read_table(source)["prompt"].to_pylist())
         if from_ids:
-            tokenizer = self._llm.get_tokenizer()
-            if system:
-                texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-            ids = tokenizer(texts, add_special_tokens=not system)["input_ids"]
-            prompts, began = [{"prompt_token_ids": row} for row in sorted(ids)], time.monotonic()
-            outputs = self._llm.generate(prompts, sampling, use_tqdm=False)
+            prompts = [{"prompt_token_ids": ids} for ids in self._sorted_ids(texts, system)]
+            gc.freeze()  # or each collection would walk through all those ids
+            ask, began = self._llm.generate, time.monotonic()
         else:
-            outputs = self._llm.chat(chats, sampling, use_tqdm=False)
-        columns = {"token": [output.outputs[0].token_ids[0] for output in outputs]}
-        if scores_prompt:
-            columns["logprobs"] = [
-                [
-                    step[token].logprob
-                    for token, step in zip(one.prompt_token_ids, one.prompt_logprobs, strict=True)
-                    if step
-                ]
-                for one in outputs
-            ]
-        pq.write_table(pa.table(columns), source.with_suffix(".answers"))
-        return Done(time.monotonic() - began, sum(len(one.prompt_token_ids) for one in outputs), len(outputs))
+            ask, prompts = self._llm.chat, _chats(texts, system)
+        tokens, logprobs, read = [], [], 0
+        for part in chunked(prompts, at_once):
+            for output in ask(part, sampling, use_tqdm=False):
+                tokens.append(output.outputs[0].token_ids[0])
+                steps = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
+                logprobs.append([step[token].logprob for token, step in steps if step])
+                read += len(output.prompt_token_ids)
+        pq.write_table(pa.table({"token": tokens, "logprobs": logprobs}), source.with_suffix(".answers"))
+        return Done(time.monotonic() - began, read, len(tokens))
+
+    def _tokenise(self, texts: tuple[str, ...], system: str | None) -> list[list[int]]:
+        tokenizer, prompts = self._llm.get_tokenizer(), list(texts)
+        if system:
+            prompts = tokenizer.apply_chat_template(
+                _chats(texts, system), add_generation_prompt=True, tokenize=False
+            )
+        return sorted(tokenizer(prompts, add_special_tokens=not system)["input_ids"])
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()

@@ -24,7 +24,7 @@ from benchmarks.embedding.watch import Watch, first_gpu
 from benchmarks.support.chat_requests import single_token_words
 from benchmarks.support.common import Report
 
-CHAT, OURS_WITH_FOUR = "LLM.chat", "run with four labels"
+CHAT, IN_PARTS, OURS_WITH_FOUR = "LLM.chat", "LLM.generate in parts", "run with four labels"
 FOUR = [
     "account",
     "error",
@@ -40,20 +40,21 @@ _TIMEOUT = 600
 class Case(NamedTuple):
     own: int  # tokens of each row
     labels: int  # with none, the rows are scored
-    baselines: tuple[str, ...] = (BARE,)
+    baselines: tuple[str, ...] = (BARE, IN_PARTS)
     instruction: int = 0  # tokens of a system message; with none, rows are not chats
     shared: int = 0  # tokens before a row's own, which `sharers` rows have in common
     sharers: int = 1
+    part: int = 2000  # rows in each call of IN_PARTS, since a long queue slows vLLM
     capitals: bool = False  # a label that begins with one has a single spelling, and any other has two
 
 
 CASES = {
     "labels": Case(own=70, labels=4, instruction=300),
-    "labels-and-chat": Case(own=70, labels=4, instruction=300, baselines=(BARE, CHAT)),
+    "labels-and-chat": Case(own=70, labels=4, instruction=300, baselines=(CHAT,)),
     "many-labels": Case(own=70, labels=77, instruction=300, baselines=(OURS_WITH_FOUR,)),
     "many-capitalized-labels": Case(70, 77, (OURS_WITH_FOUR,), instruction=300, capitals=True),
-    "candidates": Case(own=16, labels=2, shared=4000, sharers=500),
-    "continuations": Case(own=10, labels=0, shared=500, sharers=4),
+    "candidates": Case(own=16, labels=2, shared=4000, sharers=500, part=1000),
+    "continuations": Case(own=10, labels=0, shared=500, sharers=4, part=200),
 }
 
 
@@ -117,7 +118,10 @@ def _run(comparison: Comparison, side: str, case: Case, system: str | None, opti
     if is_ours:
         remote.send("run", source, {} if labels else HARNESS, system, labels=labels, **options)
     else:
-        remote.send("one_token", source, system, from_ids=side == BARE, scores_prompt=not labels)
+        at_once = case.part if side == IN_PARTS else None
+        remote.send(
+            "one_token", source, system, from_ids=side != CHAT, scores_prompt=not labels, at_once=at_once
+        )
     done = remote.wait(_TIMEOUT, watch.sample)
     figures = watch.figures(done.seconds)
 
