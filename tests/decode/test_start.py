@@ -47,6 +47,15 @@ def test_a_plain_generator_gets_it_with_a_graph_for_its_whole_batch(filled_in):
     assert max(arguments.cudagraph_capture_sizes) == 1024
 
 
+@pytest.mark.parametrize(("width", "packed", "in_a_step"), [(1024, 4, 2), (2048, 2, 2), (4096, 2, 1)])
+def test_a_narrower_model_gets_larger_batches(filled_in, config, monkeypatch, width, packed, in_a_step):
+    monkeypatch.setattr(decode, "_batch_limits", lambda arguments: (8192, 1024))
+    monkeypatch.setattr(type(config), "get_hidden_size", lambda config: width)
+    arguments = filled_in({})
+    assert arguments.max_num_batched_tokens == 8192 * packed
+    assert arguments.max_num_scheduled_tokens == 8192 * in_a_step
+
+
 def test_the_operators_own_sizes_win(filled_in):
     own = {"max_num_batched_tokens": 4096, "compilation_config": {"max_cudagraph_capture_size": 64}}
     arguments = filled_in({"max_num_seqs": 1000} | own)

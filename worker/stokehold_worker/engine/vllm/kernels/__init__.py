@@ -1,1 +1,1 @@
-"""Triton kernels for the attention that FlashAttention does slowly, or not at all."""
+"""Triton kernels for what vLLM's own do slowly, or not at all."""
