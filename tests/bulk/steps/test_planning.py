@@ -125,7 +125,7 @@ def test_the_first_rows_run_while_the_rest_is_searched_for_their_prefixes(
     fleet, sent, tmp_path, monkeypatch, kind
 ):
     """The first batch shares nothing. The search is held up until rows have been sent."""
-    monkeypatch.setattr("stokehold.bulk.builder.BATCH_ROWS", 100)
+    monkeypatch.setattr("stokehold.bulk.builder._QUICK_ROWS", 100)
     has_sent, look_ahead, answer = threading.Event(), planner.Planner._look_ahead, Dispatcher.answer
     searched = []
 

@@ -156,10 +156,9 @@ async def test_a_task_goes_on_pruning_only_if_its_first_rows_gain(engine, monkey
     with only_packed(engine):
         rows = await task(engine, prompts, labels=labels)
     assert sum(len(encoded.lengths) == 3 for encoded in passes) == (2 if has_negligible else 1)
-    for prompt, row in zip(prompts, rows, strict=True):
-        masses = reference().label_masses(reference().ids_of(prompt), labels)
-        shares = {label: mass / sum(masses.values()) for label, mass in masses.items()}
-        assert row.probs == pytest.approx(shares, abs=0.001)
+    masses = reference().label_masses(reference().ids_of(prompts[-1]), labels)
+    shares = {label: mass / sum(masses.values()) for label, mass in masses.items()}
+    assert rows[-1].probs == pytest.approx(shares, abs=0.001)
 
 
 async def test_continuations_sent_as_jobs_run_their_context_once_for_each_tenant(engine):

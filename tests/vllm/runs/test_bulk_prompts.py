@@ -129,3 +129,22 @@ def test_each_question_gets_its_own_label(run):
     [row], _ = run([{"a": "Japan", "b": "France"}], ask=ask, labels="Paris,Tokyo", chat=False)
     assert (row["first"], row["second"]) == ("Tokyo", "Paris")
     assert min(row["first_coverage"], row["second_coverage"]) > 0.1
+
+
+def test_scored_rows_and_batch_lines_have_a_single_jobs_logprobs(chat, tmp_path):
+    prompts = [f'She said "東京" and sailed to {place}' for place in ("大阪", "大学", "port")]
+    scoring = {"prompt_logprobs": 1, "max_tokens": 1, "temperature": 0}
+    lines = [
+        {"custom_id": one, "url": "/v1/completions", "body": scoring | {"prompt": one}} for one in prompts
+    ]
+    chat.client.run(prompts, tmp_path / "rows.jsonl", model="chat", chat=False, **scoring)
+    chat.client.run(lines, tmp_path / "lines.jsonl", model="chat")
+    rows, replies = records(tmp_path / "rows.jsonl"), records(tmp_path / "lines.jsonl")
+    for prompt, row, reply in zip(prompts, rows, replies, strict=True):
+        alone = chat.generate(prompt, **scoring).prompt_logprobs
+        [choice] = reply["response"]["body"]["choices"]
+        for steps in (row["prompt_logprobs"], choice["prompt_logprobs"]):
+            assert [step["token"] for step in steps] == [step.token for step in alone]
+            assert [step["logprob"] for step in steps] == pytest.approx(
+                [step.logprob for step in alone], abs=0.05
+            )
