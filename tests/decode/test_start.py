@@ -56,6 +56,14 @@ def test_a_narrower_model_gets_larger_batches(filled_in, config, monkeypatch, wi
     assert arguments.max_num_scheduled_tokens == 8192 * in_a_step
 
 
+@pytest.mark.parametrize("context", [12_000, 40_000])
+def test_a_step_holds_the_longest_prompt_where_none_is_split(filled_in, config, monkeypatch, context):
+    monkeypatch.setattr(decode, "_batch_limits", lambda arguments: (4096, 1024))
+    monkeypatch.setattr(config, "max_model_len", context)
+    arguments = filled_in({"enable_chunked_prefill": False})
+    assert arguments.max_num_batched_tokens >= arguments.max_num_scheduled_tokens == context
+
+
 def test_the_operators_own_sizes_win(filled_in):
     own = {"max_num_batched_tokens": 4096, "compilation_config": {"max_cudagraph_capture_size": 64}}
     arguments = filled_in({"max_num_seqs": 1000} | own)

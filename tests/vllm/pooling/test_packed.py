@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from stokehold_core.jobs.errors import InvalidRequest
 from stokehold_core.jobs.params import Params
 from stokehold_core.settings.model import ModelSettings
 from stokehold_worker.engine.interface import EngineDead
-from stokehold_worker.engine.vllm import packed
+from stokehold_worker.engine.vllm import packed, serving
 from stokehold_worker.engine.vllm.packed.batcher import Head
 from stokehold_worker.engine.vllm.packed.check import find_difference
 from tests.vllm.conftest import MINI
@@ -204,3 +205,20 @@ async def test_an_engine_that_dies_without_answering_raises_engine_dead(bert):
     path = packed.PackedPath(bert._pooler.packed.facts, die, died.is_set)
     with pytest.raises(EngineDead):
         await path.run(await bert._pooler._tokenizer.encode(["a"], Params(), 0), Head(True), 0)
+
+
+@pytest.mark.parametrize(("splits", "tokens"), [(None, 8192), (False, 40_000)])
+async def test_a_gpus_batch_holds_the_longest_input_unless_vllm_splits_it(monkeypatch, splits, tokens):
+    monkeypatch.setattr(serving, "current_platform", SimpleNamespace(is_cpu=lambda: False))
+    arguments = SimpleNamespace(
+        enable_chunked_prefill=splits, scheduler_cls=None, max_num_batched_tokens=None
+    )
+    config = SimpleNamespace(
+        is_chunked_prefill_supported=True,
+        is_multimodal_model=False,
+        is_attention_free=False,
+        max_model_len=40_000,
+        get_hidden_size=lambda: 4096,
+    )
+    serving._fill_in_for_pooling(arguments, ModelSettings(name="wide", model="it"), config)
+    assert arguments.max_num_batched_tokens == tokens

@@ -139,7 +139,9 @@ def _fill_in_for_pooling(args: Any, model: ModelSettings, config: Any) -> None:
         args.scheduler_cls = _POOLING_SCHEDULER
     may_pack = model.packed and not (config.is_multimodal_model or config.is_attention_free)
     if may_pack and not current_platform.is_cpu() and args.max_num_batched_tokens is None:
-        args.max_num_batched_tokens = packed.batch_tokens(config)
+        args.max_num_batched_tokens = max(
+            packed.batch_tokens(config), arguments.least_batch_tokens(args, config)
+        )
 
 
 def _limit_to_positions(config: Any) -> None:

@@ -15,6 +15,7 @@ from stokehold_worker.engine.interface import StartFailure
 from stokehold_worker.engine.speedups import speedups
 from stokehold_worker.engine.vllm.decode import check, stop_strings
 from stokehold_worker.engine.vllm.decode.coverage import why_stock
+from stokehold_worker.engine.vllm.starting.arguments import least_batch_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +36,22 @@ def fill_in(arguments: Any, model: ModelSettings, config: Any) -> None:
     batch_tokens, batch = _batch_limits(arguments)
     arguments.worker_cls, arguments.scheduler_cls = _WORKER, _SCHEDULER
     if arguments.max_num_batched_tokens is None:
-        width = config.get_hidden_size()
-        # The packed path takes twice vLLM's batch, which then holds a long document with all its questions.
-        # A narrow model would end even that in the time that the host needs to launch it.
-        arguments.max_num_batched_tokens = batch_tokens * (4 if width <= _NARROW_MODEL_WIDTH else 2)
-        # Prompts now enter once for several steps, but only a small model reads as many with no long wait.
-        in_a_step = batch_tokens * (2 if width <= _SMALL_MODEL_WIDTH else 1)
-        arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or in_a_step
+        _size_batches(arguments, config, batch_tokens, most=batch * config.max_model_len)
     if batch > _LARGEST_STOCK_GRAPH and not _sizes_its_own_graphs(arguments):
         arguments.cudagraph_capture_sizes = [size for size in _GRAPH_SIZES if size < batch + 32]
+
+
+def _size_batches(arguments: Any, config: Any, usual: int, most: int) -> None:
+    """`usual` is vLLM's own batch, and `most` is all its sequences at full length. Both are in tokens."""
+    width = config.get_hidden_size()
+    # Prompts now enter once for several steps, but only a small model reads as many with no long wait.
+    in_a_step = min(most, usual * (2 if width <= _SMALL_MODEL_WIDTH else 1))
+    in_a_step = max(in_a_step, least_batch_tokens(arguments, config))
+    # The packed path takes twice vLLM's batch, which then holds a long document with all its questions.
+    # A narrow model would end even that in the time that the host needs to launch it.
+    packed = min(most, usual * (4 if width <= _NARROW_MODEL_WIDTH else 2))
+    arguments.max_num_batched_tokens = max(packed, in_a_step)
+    arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or in_a_step
 
 
 def _why_not(arguments: Any, model: ModelSettings, config: Any) -> str | None:

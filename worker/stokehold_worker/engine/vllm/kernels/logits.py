@@ -32,5 +32,6 @@ def _summarize(  # type: ignore[no-untyped-def]
         best_tile = tl.where(highest > before, first, best_tile)
         total = total * tl.exp(before - highest) + tl.sum(tl.exp(tile - highest))
     tile = tl.load(logits + best_tile + in_tile, best_tile + in_tile < VOCABULARY, float("-inf"))
-    tl.store(likeliest + row, best_tile + tl.argmax(tile.to(tl.float32), 0))
+    best = best_tile + tl.argmax(tile.to(tl.float32), 0)
+    tl.store(likeliest + row, tl.minimum(best, VOCABULARY - 1))  # among NaNs, it may lie in the padding
     tl.store(log_totals + row, highest + tl.log(total))

@@ -27,9 +27,7 @@ def engine_arguments(model: ModelSettings) -> dict[str, Any]:
 
 def batch_tokens(config: Any) -> int:
     """The default `max_num_batched_tokens` on a GPU. vLLM compiles the model for batches up to that size."""
-    tokens = min(65_536, max(8192, VALUES_IN_A_BATCH // config.get_hidden_size()))
-    # Unless vLLM can run an input in parts, it refuses a batch that is shorter than the longest.
-    return int(tokens if config.is_chunked_prefill_supported else max(tokens, config.max_model_len))
+    return min(65_536, max(8192, VALUES_IN_A_BATCH // int(config.get_hidden_size())))
 
 
 async def attach(

@@ -46,6 +46,12 @@ def parse(parser: argparse.ArgumentParser, table: Mapping[str, Any]) -> argparse
     return parser.parse_args(words)
 
 
+def least_batch_tokens(arguments: argparse.Namespace, config: Any) -> int:
+    """Unless vLLM runs an input in parts, one that is longer than a batch could never begin."""
+    splits = arguments.enable_chunked_prefill is not False and config.is_chunked_prefill_supported
+    return 1 if splits else int(config.max_model_len)
+
+
 def _words(key: str, value: Any, option: str, action: argparse.Action) -> list[str]:
     if action.nargs == 0:
         try:
