@@ -149,7 +149,9 @@ class VllmPooler(Pooler):
             rows = await self.packed.run(encoded.only(fitting), head, call.context.priority)
             if rows is not None:
                 outputs[fitting] = activation(torch.from_numpy(rows)).numpy() if activation else rows
-                left &= ~fitting
+                # Attention over shared prefixes spreads one input's NaN to others, which then go alone.
+                shares = self.packed.facts.shares_up_to > 0
+                left[fitting] = shares and ~np.isfinite(rows).all(axis=1)
         if left.any():
             with call.refusals():
                 outputs[left] = await call.pool_each(encoded.only(left), pooling)
