@@ -195,7 +195,7 @@ def test_a_moved_output_of_named_steps_is_matched_with_the_input(tmp_path):
     moved = (tmp_path / "old").rename(tmp_path / "out")
     with opened(moved, read_by_this_release()) as output:
         assert list(output.missing(answers(1))) == [True] and stored(output) == [(1, False)]
-        with pytest.raises(InvalidRequest, match=r"the input has changed, or a limit .*; add --update"):
+        with pytest.raises(InvalidRequest, match=r"the input has changed in 1 of its rows; add --update"):
             output.finish(0, is_whole=True, removed=1)
 
 

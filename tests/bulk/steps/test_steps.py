@@ -113,9 +113,18 @@ def test_a_retry_with_a_limit_keeps_the_other_steps_answers_too(fleet, sent, tmp
     summary = fleet.client.run(rows, output, steps=steps, limit=1, retry_failed=True)
     assert (summary.ok, summary.complete, inputs(sent())) == (1, False, [f" x {TOO_LONG}"])
     assert fleet.client.run(rows, output, steps=steps).ok == 2
-    with pytest.raises(InvalidRequest, match="a limit has left out 1 of its rows"):
-        fleet.client.run(rows, output, steps=steps, limit=1, retry_failed=True)
     assert len(records(output)) == 2
+
+
+def test_a_retry_whose_limit_would_drop_rows_is_refused_before_it_sends_any(fleet, sent, tmp_path):
+    rows, output = [{"a": TOO_LONG}, {"a": "y"}], tmp_path / "out"
+    steps = {"one": generate("{a}", samples=2)}
+    fleet.client.run(rows, output, steps=steps)
+    sent()
+    with pytest.raises(InvalidRequest, match="the limit would drop some of its 4 rows"):
+        fleet.client.run(rows, output, steps=steps, limit=1, retry_failed=True)
+    assert (sent(), len(records(output))) == ([], 4)
+    assert fleet.client.run(rows, output, steps=steps, limit=2, retry_failed=True).rows == 4
 
 
 def test_an_update_keeps_equal_rows_answers_in_order_though_a_later_step_repeats_them(fleet, tmp_path):

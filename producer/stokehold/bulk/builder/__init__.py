@@ -70,7 +70,8 @@ class Pipeline:
         self.steps += [Unfinished(sink.missing, options.copies), self.keep, *asking.steps]
 
         schema = pa.schema([*IDENTITY, *self.keep.adds, *asking.fields])
-        self.contents = Contents(schema, self._origin(), self._adopt, self._reread)
+        most_rows = options.limit and self.output_rows(options.limit)
+        self.contents = Contents(schema, self._origin(), self._adopt, self._reread, most_rows)
 
     def tables(self) -> Iterator[pa.Table]:
         """The rows for the sink, once it is open. They come while the senders serve."""

@@ -60,7 +60,7 @@ class Output:
         self._is_closed = False
         with closing(self), self._writing():
             self._check_is_ours(contents)
-            if self.was_begun() and (earlier := self._claim()) and not self.is_update:
+            if self.was_begun() and (earlier := self._claim()) and not self._mode.update:
                 self._can_go_on(earlier, replace(contents, reread=lambda: iter(())))
 
     def open(self, contents: Contents) -> None:
@@ -185,6 +185,11 @@ class Output:
             return False
         if reason := difference or (not self.is_update and fault_in_rows(self._sink, contents)):
             raise self.refusal(reason)
+        if self.is_update and contents.most_rows is not None and contents.most_rows < tally.rows:
+            raise InvalidRequest(
+                f"{self.place} must be written anew, and the limit would drop some of its "
+                f"{tally.rows:,} rows: raise the limit, or leave it off"
+            )
         return True
 
     def _begin_run(self, goes_on: bool) -> None:
@@ -215,7 +220,7 @@ class Output:
     def _end_update(self, removed: int) -> None:
         assert self.answers
         if removed and not self._mode.update:
-            raise self.refusal(f"the input has changed, or a limit has left out {removed:,} of its rows")
+            raise self.refusal(f"the input has changed in {removed:,} of its rows")
         self._check_is_no_worse(has_other_settings=bool(self.answers.reasons))
         for step, reason in self.answers.reasons.items():
             note = f"no row was carried over, since {reason}"

@@ -37,6 +37,7 @@ class Contents:
     adopt: Callable[[pa.Schema], pa.Schema] = lambda stored: stored
     # Each input row's source, row, kept columns and hash. It gives none of an input that reading uses up.
     reread: Callable[[], Iterator[pa.Table]] = lambda: iter(())
+    most_rows: int | None = None  # under a limit
 
 
 def fault_in_rows(sink: JsonlSink | ParquetSink, contents: Contents) -> str | None:
