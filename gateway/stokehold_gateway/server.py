@@ -94,6 +94,12 @@ def serve(
 
 
 class _Processes(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        """uvicorn keeps the child's end of the pipe open, so a check waits a minute for one that dies."""
+        for process in self.processes:
+            process.child_conn.close()
+        super().keep_subprocess_alive()
+
     def handle_hup(self) -> None:
         """uvicorn would restart them, which ends their open calls."""
         for process in self.processes:

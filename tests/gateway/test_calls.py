@@ -2,6 +2,7 @@
 
 import json
 import resource
+import time
 from contextlib import ExitStack
 
 import httpx
@@ -169,6 +170,10 @@ def test_sigterm_lets_an_open_stream_finish(stack, tmp_path):
     assert "".join(chunk.data["choices"][0]["text"] for chunk in chunks) == " a" * 40
 
 
+def servers_of(first):
+    return [child for child in first.children() if "--multiprocessing-fork" in child.cmdline()]
+
+
 def test_several_processes_serve_one_port_and_none_outlives_the_first(start_gateway):
     gateway = start_gateway(chat=fake_model(), tables={"gateway": {"processes": 2}})
     assert httpx.get(f"{gateway.url}/v1/models").json()["data"][0]["id"] == "chat"
@@ -178,13 +183,22 @@ def test_several_processes_serve_one_port_and_none_outlives_the_first(start_gate
     assert eventually(lambda: all(map(is_gone, children)))
 
 
+def test_a_process_that_dies_during_a_health_check_is_replaced_before_the_check_times_out(start_gateway):
+    gateway = start_gateway(chat=fake_model(), tables={"gateway": {"processes": 2}})
+    first = psutil.Process(gateway.process.pid)
+    dying, _ = eventually(lambda: len(found := servers_of(first)) == 2 and found)
+    known = set(first.children())
+    dying.suspend()
+    time.sleep(1.5)  # uvicorn asks twice a second, and now waits for an answer
+    dying.kill()
+    assert eventually(lambda: set(first.children()) - known, timeout=30)
+
+
 def test_a_process_that_is_still_starting_does_not_outlive_the_first(redis_server, tmp_path):
     fleet = {"models": {"chat": fake_model()}, "gateway": {"processes": 2}}
     with LocalGateway(redis_server.url, fleet, tmp_path) as gateway:
         first = psutil.Process(gateway.process.pid)
-        late, *_ = eventually(
-            lambda: [c for c in first.children() if "--multiprocessing-fork" in c.cmdline()]
-        )
+        late, *_ = eventually(lambda: servers_of(first))
         late.suspend()
         # A waiting call keeps the other one draining, and so keeps their process group in being.
         with open_call(gateway.wait_until_ready(), raw_post("/v1/completions", {"prompt": "a"})):
