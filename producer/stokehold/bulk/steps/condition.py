@@ -45,8 +45,9 @@ class Condition:
 
     def _true_among(self, table: pa.Table, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         columns = {name: table[field.name].take(rows) for name, field in self.fields.items()}
-        relation = self._duck.cursor().from_arrow(pa.table(columns | {_POSITION: rows}))
-        return np.asarray(relation.filter(self._sql or "").select(_POSITION).fetchnumpy()[_POSITION])
+        with self._duck.cursor() as cursor:
+            relation = cursor.from_arrow(pa.table(columns | {_POSITION: rows}))
+            return np.asarray(relation.filter(self._sql or "").select(_POSITION).fetchnumpy()[_POSITION])
 
 
 def _first_line(error: Exception) -> str:
