@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import httpx
+import pyarrow.parquet as pq
 import pytest
 
 from tests.cli.commands import Running, write_fleet
@@ -44,9 +45,9 @@ def install(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
-    def install(requirement):
+    def install(*requirements):
         uv("venv", "--python", sys.executable, tmp_path / "env")
-        uv("pip", "install", "--python", tmp_path / "env", requirement)
+        uv("pip", "install", "--python", tmp_path / "env", *requirements)
         return tmp_path / "env/bin"
 
     return install
@@ -111,6 +112,41 @@ def test_the_whole_stack_runs_from_the_wheel(wheel, install, tmp_path):
         gateway = re.search(r"gateway +(\S+)", stack.until_it_says("is ready").output())[1]
         assert run(programs / "stokehold", "generate", "m", "hi", "--data-dir", "data") == " hi\n"
         assert httpx.get(f"{gateway}/fleet", follow_redirects=True).text.lower().startswith("<!doctype html")
+
+
+OLDEST = ("--resolution", "lowest-direct", "--requirement", ROOT / "pyproject.toml")
+
+
+def test_the_bare_client_runs_a_job_on_the_oldest_libraries_it_allows(
+    wheel, install, supervise, redis_server
+):
+    programs = install(wheel, *OLDEST)
+    supervise(m=fake_model())
+    assert run(programs / "stokehold", "generate", "m", "hi", "--redis-url", redis_server.url) == " hi\n"
+
+
+def test_a_stack_and_a_run_work_on_the_oldest_libraries_they_allow(wheel, install, tmp_path):
+    extras = ("worker", "embedded", "gateway", "documents", "flower")
+    programs = install(wheel, *OLDEST, *(f"--extra={extra}" for extra in extras))
+    (tmp_path / "in.csv").write_text("text\nyes\nno\n")
+    (tmp_path / "steps.toml").write_text(
+        '[steps.answer]\nmodel = "m"\ntask = "generate"\ntemplate = "{text}"\nwhen = "text = \'yes\'"\n'
+    )
+    with up(programs, tmp_path, "--port", 0, "--flower-port", 0) as stack:
+        gateway = re.search(r"gateway +(\S+)", stack.until_it_says("is ready").output())[1]
+        assert "stokehold_" in httpx.get(f"{gateway}/metrics").text
+        run(
+            programs / "stokehold",
+            "run",
+            "in.csv",
+            "-o",
+            "out",
+            "--steps",
+            "steps.toml",
+            "--data-dir",
+            "data",
+        )
+    assert pq.read_table("out").sort_by("row")["answer"].to_pylist() == [" yes", None]
 
 
 def test_workers_run_from_a_git_url_and_up_goes_on_without_the_other_extras(install, tmp_path):
