@@ -45,6 +45,18 @@ def test_a_file_that_is_saved_in_place_stops_its_run(tmp_path, name):
     assert not any(text.startswith("new") for text in texts)
 
 
+def test_a_change_stops_the_run_also_where_arrow_reports_it_as_its_own_error(tmp_path, monkeypatch):
+    def as_before_arrow_27(reader, index):
+        try:
+            return get_batch(reader, index)
+        except InvalidRequest as error:
+            raise OSError(f"Failed to read message body, error IOError: {error}") from None
+
+    get_batch = pa.RecordBatchFileReader.get_batch
+    monkeypatch.setattr(pa.RecordBatchFileReader, "get_batch", as_before_arrow_27)
+    test_a_file_that_is_saved_in_place_stops_its_run(tmp_path, "a.feather")
+
+
 def test_a_run_that_a_change_stopped_is_updated_to_the_new_version(fleet, tmp_path):
     path, output = save(tmp_path / "a.csv", "text\nold"), tmp_path / "out.jsonl"
     options = {"model": "m", "task": "generate", "echo": True, "stop": " "}

@@ -125,7 +125,12 @@ class File:
     def open(self) -> Iterator[IO[bytes]]:
         decompress = CODECS.get(ending(self.path), nullcontext)
         with self._open_stored() as self._stored, decompress(self._stored) as file:
-            yield file
+            try:
+                yield file
+            except OSError as error:  # Arrow before 27 keeps only the words of our error
+                if str(changed := InputChanged(self.place.name)) in str(error):
+                    raise changed from None
+                raise
 
     def _open_stored(self) -> IO[bytes]:
         if not (self.archive and self.member):
