@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -51,6 +52,9 @@ class Running:
     def until_it_says(self, words):
         self.until(lambda: words in self.output())
         return self
+
+    def gateway_url(self):
+        return re.search(r"^gateway +(\S+)", self.output(), re.MULTILINE)[1]
 
     def wait(self):
         return self.process.wait(PATIENCE)

@@ -62,7 +62,7 @@ def test_a_stack_takes_another_file_after_asking_and_keeps_it_through_crashes(
         json.dumps({"models": {"b": fake_model()}, "gateway": tenants(acme="new") | {"port": 1}})
     )
     stack = launch("up", first, "--data-dir", folder, "--port", 0, "--no-flower").until_it_says("is ready")
-    url = re.search(r"^gateway +(\S+)", stack.output(), re.MULTILINE)[1]
+    url = stack.gateway_url()
     eventually(lambda: len(processes((folder / "redis-url").read_text())) == 2)
 
     monkeypatch.setattr("typer.confirm", lambda *_, **__: False)

@@ -109,7 +109,7 @@ def test_pytest_finds_the_memory_fleet_fixture_with_the_testing_extra(wheel, ins
 def test_the_whole_stack_runs_from_the_wheel(wheel, install, tmp_path):
     programs = install(f"{wheel}[all]")
     with up(programs, tmp_path, "--port", 0, "--flower-port", 0) as stack:
-        gateway = re.search(r"gateway +(\S+)", stack.until_it_says("is ready").output())[1]
+        gateway = stack.until_it_says("is ready").gateway_url()
         assert run(programs / "stokehold", "generate", "m", "hi", "--data-dir", "data") == " hi\n"
         assert httpx.get(f"{gateway}/fleet", follow_redirects=True).text.lower().startswith("<!doctype html")
 
@@ -133,7 +133,7 @@ def test_a_stack_and_a_run_work_on_the_oldest_libraries_they_allow(wheel, instal
         '[steps.answer]\nmodel = "m"\ntask = "generate"\ntemplate = "{text}"\nwhen = "text = \'yes\'"\n'
     )
     with up(programs, tmp_path, "--port", 0, "--flower-port", 0) as stack:
-        gateway = re.search(r"gateway +(\S+)", stack.until_it_says("is ready").output())[1]
+        gateway = stack.until_it_says("is ready").gateway_url()
         assert "stokehold_" in httpx.get(f"{gateway}/metrics").text
         run(
             programs / "stokehold",
