@@ -5,7 +5,9 @@ import pytest
 from stokehold_core.connection import connect
 from stokehold_core.settings.files import FileSettings
 from stokehold_core.store import Store
+from stokehold_gateway.batches.processor import BatchRun
 from stokehold_gateway.batches.records import BatchLost, BatchRecords, StoredBatch, StoredFile, new_id
+from stokehold_gateway.batches.service import BatchService
 from tests.batches.support import CHAT, answers, chat_line, ended, once, records, sdk, start, upload
 from tests.support import eventually, fake_model, runs
 
@@ -113,28 +115,49 @@ def test_a_batch_that_keeps_failing_is_ended_and_names_no_path(start_gateway, re
     assert (error.code, str(tmp_path) in error.message) == ("server_error", False)
 
 
+async def two_leases(redis):
+    """On one batch: one that has lapsed, and its successor. A batch of a newer format is left alone."""
+    batch_records = BatchRecords(redis, FileSettings())
+    owned = {"tenant": "t", "created_at": 0, "expires_at": 2**32}
+    file = StoredFile(id=new_id("file-"), filename="a", purpose="batch", bytes=1, **owned)
+    await batch_records.reserve_upload(file.id, "t", 1)
+    await batch_records.publish(file)
+    terms = {"endpoint": CHAT, "input_file_id": file.id, "completion_window": "24h", "output_seconds": 1}
+    for version in (2, 1):
+        await batch_records.open(StoredBatch(id=new_id("batch_"), version=version, **owned, **terms))
+
+    def claim():
+        return batch_records.claim(own=[], full=[], room=True, room_to_stop=True)
+
+    old = await claim()
+    assert (old.batch.version, await claim()) == (1, None)
+    await redis.zadd("stokehold:open-batches", {old.batch.id: 0})
+    return old, await claim()
+
+
+async def test_an_error_after_the_lease_is_lost_is_not_reported_as_a_setback(
+    redis_server, tmp_path, monkeypatch, caplog
+):
+    async def write_to_a_removed_folder(run):
+        raise FileNotFoundError
+
+    monkeypatch.setattr(BatchRun, "_work", write_to_a_removed_folder)
+    async with Store(redis_server.url) as store:
+        for lease in await two_leases(store.redis):
+            await BatchRun(None, BatchService(store.redis, FileSettings(), tmp_path), lease).run()
+    assert [message.removeprefix(f"{lease.batch.id} ") for message in caplog.messages] == [
+        "has passed to another gateway",
+        "met an error, and will be tried again",
+    ]
+
+
 async def test_only_the_latest_lease_can_write_and_a_newer_format_is_left_alone(redis_server):
     async with Store(redis_server.url) as store:
-        batch_records = BatchRecords(store.redis, FileSettings())
-        owned = {"tenant": "t", "created_at": 0, "expires_at": 2**32}
-        file = StoredFile(id=new_id("file-"), filename="a", purpose="batch", bytes=1, **owned)
-        await batch_records.reserve_upload(file.id, "t", 1)
-        await batch_records.publish(file)
-        terms = {"endpoint": CHAT, "input_file_id": file.id, "completion_window": "24h", "output_seconds": 1}
-        for version in (2, 1):
-            await batch_records.open(StoredBatch(id=new_id("batch_"), version=version, **owned, **terms))
-
-        def claim():
-            return batch_records.claim(own=[], full=[], room=True, room_to_stop=True)
-
-        old = await claim()
-        assert (old.batch.version, await claim()) == (1, None)
-        await store.redis.zadd("stokehold:open-batches", {old.batch.id: 0})  # its lease lapses
-        new = await claim()
+        old, new = await two_leases(store.redis)
         for write in (old.renew({"completed": 7}), old.close("completed", {}, {}, 60)):
             with pytest.raises(BatchLost):
                 await write
         await old.release()
         await new.close("failed", {}, {}, 60)
-        batch = await batch_records.find(StoredBatch, "t", new.batch.id)
+        batch = await BatchRecords(store.redis, FileSettings()).find(StoredBatch, "t", new.batch.id)
         assert (batch.status, batch.completed) == ("failed", 0)

@@ -30,6 +30,7 @@ _MAX_PER_TENANT = 8
 _MAX_STOPPING = 8  # further batches, claimed only to end them because they are cancelled or expired
 _MAX_SETBACKS = 10  # failed attempts with no progress between them
 _ANSWERING = ("ready", "asleep", "draining")  # the states of workers whose answers may still come
+_PASSED_ON = "%s has passed to another gateway"
 
 
 async def run_batches(session: Session, service: BatchService) -> None:
@@ -76,7 +77,7 @@ class BatchRun:
             with suppress(OSError):  # else its rows go when its record does
                 await asyncio.to_thread(self._storage.remove, self._batch.id)
         except BatchLost:
-            logger.warning("%s has passed to another gateway", self._batch.id)
+            logger.warning(_PASSED_ON, self._batch.id)
         except asyncio.CancelledError:
             await self._lease.release()
             raise
@@ -84,9 +85,11 @@ class BatchRun:
             logger.warning("%s is postponed: %s", self._batch.id, error)
             await self._lease.release(_POLL_SECONDS)
         except Exception:
-            logger.exception("%s met an error, and will be tried again", self._batch.id)
             pause = self._service.settings.lease_seconds * (self._batch.setbacks + 1)
-            await self._lease.release(pause, setback=True)
+            if await self._lease.release(pause, setback=True):
+                logger.exception("%s met an error, and will be tried again", self._batch.id)
+            else:  # which may have ended it, and removed the folder that this one writes to
+                logger.warning(_PASSED_ON, self._batch.id)
 
     async def _keep_lease(self) -> NoReturn:
         while True:

@@ -212,9 +212,11 @@ class BatchLease:
             raise BatchLost
         return cause.decode() or None
 
-    async def release(self, pause: float = 0, *, setback: bool = False) -> None:
+    async def release(self, pause: float = 0, *, setback: bool = False) -> bool:
+        """False if another runner has claimed the batch."""
         with suppress(Unavailable):  # then it lapses
-            await self._run_verb("release", seconds=pause, setbacks=int(setback))
+            return bool(await self._run_verb("release", seconds=pause, setbacks=int(setback)))
+        return True
 
     async def close(
         self,

@@ -159,6 +159,7 @@ function verbs.release(a)
   call('HDEL', batch, 'lease')
   call('HINCRBY', batch, 'setbacks', a.setbacks)
   call('ZADD', OPEN, now + a.seconds, a.id)
+  return 1
 end
 
 -- The files appear in the same step as the final status.
